@@ -1,0 +1,115 @@
+"""The penalty as a function of one tensor of pre-activations."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Rule, penalty_from_sums, rule_table, signed_sums
+from ebr_lightning.settings import Settings, check_choice
+
+EvidenceKind = Literal["tanh", "sigmoid", "softsign", "hardtanh", "radial"]
+
+
+def evidence_penalty(
+    z: Tensor,
+    threshold: float | None = None,
+    threshold_fraction: float | None = None,
+    strength: float | None = None,
+    mode: Mode = "softmin",
+    revive: bool = True,
+    neuron_dim: int = -1,
+    mask: Tensor | None = None,
+    backend: Backend = "auto",
+    *,
+    num_classes: int | None = None,
+    class_counts: Sequence[float] | None = None,
+    evidence: EvidenceKind = "tanh",
+) -> Tensor:
+    """The penalty of one layer: a scalar in float32 or wider, to add to the loss.
+
+    See `Settings` for the threshold rules, `strength`, `mode` and `revive`, and `evidence_sums` for the rest.
+    With `evidence="tanh"` the activation is unknown, so `strength` defaults to the gentler value, ReLU's.
+    """
+    settings = Settings(
+        threshold=threshold,
+        threshold_fraction=threshold_fraction,
+        num_classes=num_classes,
+        class_counts=class_counts,
+        strength=strength,
+        mode=mode,
+        revive=revive,
+    )
+    rule = settings.rule(bounded=evidence != "tanh", radial=evidence == "radial")
+    sums = _checked_sums(z, neuron_dim, mask, backend, evidence)
+    # Strength travels as a scalar, so that a caller's schedule reuses one table.
+    build = _table if torch.compiler.is_compiling() else _cached_table
+    table = build(Rule(1.0, *rule[1:]), sums.shape[1], sums.dtype, sums.device)
+    return penalty_from_sums(sums, table, rule.strength, backend)[0]
+
+
+def evidence_sums(
+    z: Tensor,
+    neuron_dim: int = -1,
+    mask: Tensor | None = None,
+    backend: Backend = "auto",
+    *,
+    evidence: EvidenceKind = "tanh",
+) -> tuple[Tensor, Tensor]:
+    """Each neuron's evidence on the positive and on the negative side, in float32 or wider. Differentiable.
+
+    Args:
+        z: Pre-activations, or for `evidence="radial"` the units' outputs.
+        neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
+        mask: True or nonzero for the rows that count. Its shape is that of the rows, or their leading axes.
+        backend: "auto" takes Triton for CUDA tensors other than float64, and PyTorch elsewhere.
+        evidence: The activation that follows `z`. Use "tanh" for unbounded ones too, such as ReLU.
+    """
+    positive, negative, _ = _checked_sums(z, neuron_dim, mask, backend, evidence)
+    return positive, negative
+
+
+def row_mask(mask: Tensor, z: Tensor, neuron_dim: int) -> Tensor | None:
+    """`mask` as booleans in the shape of the rows of `z`, or None if it does not fit them."""
+    rows = [size for dim, size in enumerate(z.shape) if dim != neuron_dim % z.ndim]
+    mask = mask.to(z.device, torch.bool)
+    if list(mask.shape) == rows[: mask.ndim]:
+        return mask.reshape(*mask.shape, *[1] * (len(rows) - mask.ndim)).expand(rows)
+    return mask.reshape(rows) if rows == [mask.numel()] else None
+
+
+def check_pre_activations(z: Tensor, neuron_dim: int) -> None:
+    if not z.is_floating_point():
+        raise TypeError(f"Pre-activations must be floating point, not {z.dtype}. Convert them with .float().")
+    if z.ndim < 2:
+        raise ValueError(
+            f"Pre-activations need an axis of rows and an axis of neurons, but the shape is {tuple(z.shape)}. "
+            "Pass a batch; for a single neuron, use z[:, None]."
+        )
+    if not -z.ndim <= neuron_dim < z.ndim:
+        raise ValueError(f"neuron_dim={neuron_dim} is not an axis of a tensor of shape {tuple(z.shape)}.")
+    if z.shape[neuron_dim] == 0:
+        raise ValueError(f"A tensor of shape {tuple(z.shape)} has no neurons along neuron_dim={neuron_dim}.")
+
+
+def _checked_sums(z: Tensor, neuron_dim: int, mask: Tensor | None, backend: Backend, evidence: str) -> Tensor:
+    check_pre_activations(z, neuron_dim)
+    check_choice("backend", backend, get_args(Backend))
+    check_choice("evidence", evidence, list(EVIDENCE_KINDS))
+    rows = None if mask is None else row_mask(mask, z, neuron_dim)
+    if mask is not None and rows is None:
+        raise ValueError(
+            f"A mask of shape {tuple(mask.shape)} does not fit pre-activations of shape {tuple(z.shape)}. "
+            f"It needs their shape without axis {neuron_dim}, which holds the neurons."
+        )
+    return signed_sums(z, neuron_dim, EVIDENCE_KINDS[evidence], rows, backend)
+
+
+def _table(rule: Rule, neurons: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return rule_table([rule], [neurons], dtype, device)
+
+
+# A table first built in inference mode could not be saved for backward later.
+_cached_table = functools.lru_cache(maxsize=256)(torch.inference_mode(False)(_table))
