@@ -1,0 +1,117 @@
+"""A batch as users hand it over: a tensor, a tuple or a Hugging Face dict, with targets and padding."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ebr_lightning.fisher.likelihoods import IGNORED_TARGET
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arguments of a model. Tensors whose first dimension is `samples` long hold one entry a sample."""
+
+    args: tuple
+    kwargs: dict[str, Any]
+    targets: Tensor | None
+    mask: Tensor | None
+    samples: int
+
+    @classmethod
+    def of(cls, inputs: Any, targets: Tensor | None = None, mask: Tensor | None = None) -> Self:
+        """A mapping is passed to the model as keyword arguments, a tuple or list as positional ones."""
+        kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
+        args = () if kwargs else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        sizes = [len(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
+        if not sizes:
+            raise TypeError(
+                f"inputs must be a batched tensor, or a tuple or dict with one; got {type(inputs)}."
+            )
+        samples = next((size for size in sizes if size != 1), 1)  # An argument of size 1 may be broadcast.
+        for name, tensor in {"targets": targets, "mask": mask}.items():
+            if tensor is not None and tensor.shape[:1] != (samples,):
+                raise ValueError(
+                    f"The inputs hold {samples} samples, but {name} has shape {tuple(tensor.shape)}."
+                )
+        return cls(args, kwargs, targets, mask, samples)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        fields = self.args, self.kwargs, self.targets, self.mask
+        return type(self)(*tree_map_only(Tensor, change, fields), self.samples)  # type: ignore[call-arg]
+
+    def take(self, indices: range | list[int]) -> Self:
+        """A copy of some samples. Copies are ordinary tensors even if the originals come from inference mode."""
+        index = slice(indices.start, indices.stop) if isinstance(indices, range) else indices
+        taken = self.map(lambda t: (t[index] if t.shape[:1] == (self.samples,) else t).detach().clone())
+        return replace(taken, samples=len(indices))
+
+    def split(self, size: int) -> Iterator[Self]:
+        return (
+            self.take(range(self.samples)[start : start + size]) for start in range(0, self.samples, size)
+        )
+
+    @property
+    def masks(self) -> list[Tensor]:
+        """Every padding mask, as booleans that are true at real positions."""
+        attention = [self.kwargs.get(key) for key in ("attention_mask", "decoder_attention_mask")]
+        found = [mask for mask in attention if mask is not None and mask.ndim == 2]
+        return [mask != 0 for mask in (found if self.mask is None else [self.mask, *found])]
+
+    def output_mask(self, model: nn.Module, outputs: Tensor) -> Tensor | None:
+        """Which outputs count, shaped to broadcast against them. None if all do."""
+        mask = self.mask
+        if mask is None and outputs.ndim > 2:
+            seq2seq = any(
+                getattr(getattr(m, "config", None), "is_encoder_decoder", False) for m in model.modules()
+            )
+            mask = self.kwargs.get("decoder_attention_mask" if seq2seq else "attention_mask")
+            if mask is None and seq2seq and "labels" in self.kwargs:
+                mask = self.kwargs["labels"] != IGNORED_TARGET
+        if mask is None:
+            return None
+        if mask.shape == outputs.shape[: mask.ndim]:
+            return (mask != 0).to(outputs.device).reshape(*mask.shape, *[1] * (outputs.ndim - mask.ndim))
+        if self.mask is not None and outputs.ndim > 2:
+            raise ValueError(
+                f"A mask of shape {tuple(mask.shape)} does not fit outputs {tuple(outputs.shape)}."
+            )
+        return None
+
+    def labels(self, returned: Any) -> Tensor:
+        """The targets, aligned with the outputs in what the model `returned`."""
+        predicts_next_token = "CausalLMOutput" in type(returned).__name__
+        if self.targets is not None:
+            tokens = self.kwargs.get("input_ids", self.tensors[0])
+            if predicts_next_token and self.targets.shape == tokens.shape:
+                counted = self.targets != IGNORED_TARGET
+                if torch.equal(self.targets[counted], tokens[counted]) and counted[:, -1].any():
+                    raise ValueError(
+                        "The targets repeat the input tokens, but this model predicts the next one. Pass them as "
+                        "inputs['labels'], which are shifted as in the model's own loss."
+                    )
+            return self.targets
+        labels = self.kwargs["labels"]
+        return (
+            nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_TARGET) if predicts_next_token else labels
+        )
+
+
+def logits_of(returned: Any) -> Tensor:
+    """The tensor itself, or the `logits` of a dict or an output object."""
+    logits = (
+        returned.get("logits") if isinstance(returned, Mapping) else getattr(returned, "logits", returned)
+    )
+    if not isinstance(logits, Tensor):
+        raise TypeError(
+            f"The model must return a tensor, or something with `logits`, but returned {type(returned).__name__}. "
+            "Wrap it in a module that picks the output."
+        )
+    return logits

@@ -1,0 +1,65 @@
+"""What the structures share: sums that add up over batches and ranks, and are turned into norms at the end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ebr_lightning.fisher.layer import Layer
+from ebr_lightning.fisher.matrices import Norms, side_by_side
+from ebr_lightning.fisher.options import FisherOptions
+from ebr_lightning.fisher.recording import Recording
+
+# For each backward pass in turn, each layer with its output gradient.
+Passes = Iterable[list[tuple[Layer, Tensor]]]
+
+
+class Structure(ABC):
+    """Collects `sums`, whose keys are "kind/layer name". Creating one refuses a model that would not fit."""
+
+    reported = Norms._fields
+
+    def __init__(self, model: nn.Module, options: FisherOptions) -> None:
+        self.options = options
+        self.sums: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def add(self, recording: Recording, passes: Passes, masks: list[Tensor]) -> None:
+        """Add the samples of one forward pass. `masks` are false at padding."""
+
+    @staticmethod
+    @abstractmethod
+    def layer_norms(sums: Mapping[str, Tensor]) -> dict[str, Norms]:
+        """Norms of each layer's block, not yet divided by the number of samples."""
+
+    @staticmethod
+    def total_norms(sums: Mapping[str, Tensor], layers: dict[str, Norms]) -> Norms:
+        return side_by_side(list(layers.values()))
+
+    def slot(self, key: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """The sum under `key`, which starts at zero."""
+        if key not in self.sums:
+            self.sums[key] = like.new_zeros(shape)
+        return self.sums[key]
+
+    def add_to(self, key: str, term: Tensor) -> None:
+        self.slot(key, term.shape, term).add_(term)
+
+    def refuse_if_large(self, model: nn.Module, elements: int, what: str, instead: str) -> None:
+        double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
+        gigabytes = elements * (8 if double else 4) / 1e9
+        if gigabytes > self.options.max_gigabytes:
+            raise ValueError(
+                f"{what} would take {gigabytes:,.1f} GB, more than max_gigabytes={self.options.max_gigabytes}. "
+                f"Use {instead}."
+            )
+
+
+def of_kind(sums: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
+    """The sums of one kind, by name."""
+    return {key.removeprefix(f"{kind}/"): value for key, value in sums.items() if key.startswith(f"{kind}/")}
+
+
+def layer_of(parameter_name: str) -> str:
+    return parameter_name.rpartition(".")[0]

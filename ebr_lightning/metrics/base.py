@@ -1,0 +1,128 @@
+"""A torchmetrics base class for metrics whose state is a set of sums."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+
+class AdditiveMetric(Metric):
+    """A metric whose `update` hands named tensors to `accumulate`, and whose `compute` reads `self.sums`.
+
+    The sums are kept apart from `add_state`, so that
+
+    - their names and shapes may be unknown before the first batch, and a rank may lack some or all of them;
+    - casting the module, as `bf16-true` does, leaves their dtype alone;
+    - a `MetricCollection` never mistakes two metrics for one because their states happen to agree.
+
+    They live on the device of the data. `self.sums` is empty if no rank saw a batch.
+    """
+
+    is_differentiable = False
+    full_state_update = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        # A rank that returned a cached value would leave the others waiting in the reduction.
+        super().__init__(**{"compute_with_cache": False, **kwargs})
+        self.sums: dict[str, Tensor] = {}
+        self._sums_persist = False
+
+    def accumulate(self, terms: Mapping[str, Tensor]) -> None:
+        """Add all of `terms` or, on an error, none. A new name keeps its tensor, so do not change it later."""
+        for name, term in terms.items():
+            if name in self.sums:
+                _require_same_shape(name, self.sums[name].shape, term.shape)
+        # Never in place: a sum may come from inference mode, or be shared with a saved state.
+        self.sums = dict(self.sums)
+        for name, term in terms.items():
+            term = term.detach()
+            self.sums[name] = self.sums[name].to(term.device) + term if name in self.sums else term
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Add a batch and return the value of that batch alone. A batch that fails leaves the sums as they were."""
+        earlier, self.sums = self.sums, {}
+        self._to_sync = self.dist_sync_on_step
+        try:
+            self.update(*args, **kwargs)
+            self._forward_cache = self.compute()
+        finally:
+            batch, self.sums = self.sums, earlier
+            self._to_sync, self._computed = self.sync_on_compute, None
+        self.accumulate(batch)
+        return self._forward_cache
+
+    def reset(self) -> None:
+        super().reset()
+        self.sums = {}
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot `val`, a result or a sequence of results, by default `compute()`. Returns the figure and axes."""
+        return self._plot(val, ax)
+
+    @property
+    def metric_state(self) -> dict[str, Any]:
+        return dict(self.sums)
+
+    def persistent(self, mode: bool = False) -> None:
+        self._sums_persist = mode
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        self.accumulate(incoming_state)
+        self._update_count += bool(incoming_state)
+
+    def _copy_state_dict(self) -> dict[str, Any]:
+        return {"sums": self.sums}
+
+    def _sync_dist(self, dist_sync_fn: Callable = gather_all_tensors, process_group: Any = None) -> None:
+        group = process_group or self.process_group
+        device = next((value.device for value in self.sums.values()), self.device)
+        layouts: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(layouts, {name: (s.shape, s.dtype) for name, s in self.sums.items()}, group)
+        union: dict[str, tuple[torch.Size, torch.dtype]] = {}
+        for layout in layouts:
+            for name, (shape, dtype) in layout.items():
+                known_shape, known_dtype = union.get(name, (shape, dtype))
+                _require_same_shape(name, known_shape, shape)
+                union[name] = shape, torch.promote_types(known_dtype, dtype)
+        reduced = {}
+        for name, (shape, dtype) in union.items():
+            total = torch.zeros(shape, dtype=dtype, device=device)
+            if name in self.sums:
+                total.copy_(self.sums[name])
+            if dist_sync_fn is gather_all_tensors:
+                dist.all_reduce(total, group=group)  # Gathering would hold a copy for every rank.
+            else:
+                total = torch.stack(dist_sync_fn(total, group=group)).sum(0)
+            reduced[name] = total
+        self.sums = reduced
+
+    def _apply(self, fn: Callable, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(fn, *args, **kwargs)
+        self.sums = {name: value.to(fn(value.new_empty(0)).device) for name, value in self.sums.items()}
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._sums_persist:
+            destination.update({f"{prefix}sums.{name}": value for name, value in self.sums.items()})
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any, **kwargs: Any) -> None:
+        start = f"{prefix}sums."
+        if keys := [key for key in state_dict if key.startswith(start)]:
+            self.reset()
+            self._reduce_states(
+                {key.removeprefix(start): state_dict.pop(key).to(self.device, copy=True) for key in keys}
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _require_same_shape(name: str, known: torch.Size, new: torch.Size) -> None:
+    if known != new:
+        raise ValueError(
+            f"The sum {name!r} has shape {tuple(known)}, but new data gives it shape {tuple(new)}. "
+            "Use one metric for each model or layer, or call reset() in between."
+        )
