@@ -49,7 +49,7 @@ def compiling(arch: int) -> Iterator[list[tuple[Any, float]]]:
 
     def compile_only(kernel: Any, grid: tuple[int], *arguments: object, **constants: object) -> None:
         start = sum(os.times()[:4])
-        compiled = kernel.warmup(*arguments, grid=grid, enable_fp_fusion=True, **constants)
+        compiled = kernel.warmup(*arguments, grid=grid, **constants, **launch.COMPILE_OPTIONS)
         kernels.append((compiled, sum(os.times()[:4]) - start))
 
     triton.runtime.driver.set_active(_CompileOnlyDriver(arch))

@@ -1,5 +1,19 @@
 """Evidence-based regularization for PyTorch Lightning."""
 
 from ebr_lightning.functional import evidence_penalty, evidence_sums
+from ebr_lightning.options import Options
+from ebr_lightning.regularizer import EvidenceRegularizer
+from ebr_lightning.tracing import paused, register_activation
+from ebr_lightning.trainer.callback import EBRCallback
+from ebr_lightning.trainer.mixin import EBRMixin
 
-__all__ = ["evidence_penalty", "evidence_sums"]
+__all__ = [
+    "EBRCallback",
+    "EBRMixin",
+    "EvidenceRegularizer",
+    "Options",
+    "evidence_penalty",
+    "evidence_sums",
+    "paused",
+    "register_activation",
+]

@@ -1,6 +1,7 @@
 """The penalty as a function of one tensor of pre-activations."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -71,13 +72,24 @@ def evidence_sums(
     return positive, negative
 
 
+def mask_fits(mask: Sequence[int], z: Sequence[int], neuron_dim: int) -> bool:
+    """Whether a mask has the shape of the rows, of their leading axes, or of rows that were flattened."""
+    rows = _row_shape(z, neuron_dim)
+    return list(mask) == rows[: len(mask)] or rows == [math.prod(mask)]
+
+
 def row_mask(mask: Tensor, z: Tensor, neuron_dim: int) -> Tensor | None:
     """`mask` as booleans in the shape of the rows of `z`, or None if it does not fit them."""
-    rows = [size for dim, size in enumerate(z.shape) if dim != neuron_dim % z.ndim]
-    mask = mask.to(z.device, torch.bool)
-    if list(mask.shape) == rows[: mask.ndim]:
-        return mask.reshape(*mask.shape, *[1] * (len(rows) - mask.ndim)).expand(rows)
-    return mask.reshape(rows) if rows == [mask.numel()] else None
+    if not mask_fits(mask.shape, z.shape, neuron_dim):
+        return None
+    rows, mask = _row_shape(z.shape, neuron_dim), mask.to(z.device, torch.bool)
+    if mask.ndim > len(rows):
+        return mask.reshape(rows)
+    return mask.reshape([*mask.shape, *[1] * (len(rows) - mask.ndim)]).expand(rows)
+
+
+def _row_shape(shape: Sequence[int], neuron_dim: int) -> list[int]:
+    return [size for dim, size in enumerate(shape) if dim != neuron_dim % len(shape)]
 
 
 def check_pre_activations(z: Tensor, neuron_dim: int) -> None:

@@ -1,5 +1,6 @@
 """Kernels and autograd operations for evidence-based regularization. Triton is imported on first use."""
 
+from ebr_kernels.inplace import activate_in_place_with_sums
 from ebr_kernels.ops import activate_with_sums, penalty_from_sums, rule_table, signed_sums
 from ebr_kernels.spec import EVIDENCE_KINDS, Activation, Backend, Mode, Rule, Squash
 
@@ -10,6 +11,7 @@ __all__ = [
     "Mode",
     "Rule",
     "Squash",
+    "activate_in_place_with_sums",
     "activate_with_sums",
     "penalty_from_sums",
     "rule_table",

@@ -74,7 +74,7 @@ def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, 
     factor = strength * seen / rows * -scale
     push = (shortfall[0] - shortfall[1]) * revive * required / rows
     gradient = torch.cat([slope, push[None]]) * factor
-    return (factor * required * reward).sum(), (worst * seen).mean(), gradient
+    return (factor * required * reward).sum(), (worst * seen).sum() / seen.sum().clamp_min(1), gradient
 
 
 def evidence_of(source: Tensor, job: Job) -> tuple[Tensor, Tensor]:

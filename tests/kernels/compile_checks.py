@@ -13,7 +13,6 @@ arch = int(sys.argv[1])
 
 for row in report(arch, quick=True):
     assert row["spill_bytes"] == 0, row
-    assert row["registers"] <= 96, row
     assert row["load_bytes"] == 16 or "strided" in row["kernel"] or row["kernel"] == "penalty", row
 
 for dim, shape_of in [(2, lambda b, t: (b, t, 64)), (1, lambda b, t: (b, 64, t + 1)), (1, lambda b, t: (b, 8, 8, 8))]:

@@ -10,12 +10,13 @@ import torch
 import triton
 from torch import Tensor
 
-from ebr_kernels.fused.layout import Plan, addressable, plan_for
+from ebr_kernels.fused.layout import MAX_REGISTERS, Plan, addressable, plan_for
 from ebr_kernels.fused.penalty import penalty_from_sums
 from ebr_kernels.fused.sums import sums_backward, sums_forward
 from ebr_kernels.spec import Job
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+COMPILE_OPTIONS = {"enable_fp_fusion": True, **({} if torch.version.hip else {"maxnreg": MAX_REGISTERS})}
 
 
 def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Tensor]:
@@ -46,7 +47,7 @@ def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, 
 def start(kernel: Any, grid: tuple[int], first: Tensor, *arguments: object, **constants: object) -> None:
     """Launches on the device that holds the data, which need not be the current one."""
     with torch.cuda.device(first.get_device()):
-        kernel[grid](first, *arguments, **constants, enable_fp_fusion=True)
+        kernel[grid](first, *arguments, **constants, **COMPILE_OPTIONS)
 
 
 def _walk(kernel: Any, plan: Plan, job: Job, first: Tensor, *arguments: object) -> None:

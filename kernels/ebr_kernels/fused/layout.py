@@ -12,10 +12,11 @@ from torch import Tensor
 MAX_ROWS = 2_000_000_000
 """Row indices are 32-bit, as dividing them is then cheap. Offsets are 64-bit."""
 
-_TILE_ELEMENTS = 2048
+MAX_REGISTERS = 96
+"""Per thread. It lets five programs of four warps share a multiprocessor, which the grid counts on."""
 
-# Five programs of four warps fit on a multiprocessor while each thread needs at most 96 registers.
 _PROGRAMS_PER_SM = 5
+_TILE_BYTES = 4096
 
 Strides = tuple[int, int, int]
 
@@ -39,11 +40,11 @@ def addressable(tensor: Tensor, neuron_dim: int) -> Tensor:
 def plan_for(neuron_dim: int, *tensors: Tensor) -> Plan:
     """The plan for `addressable` tensors of one shape."""
     strides = tuple(tensor.stride() for tensor in tensors)
-    return _plan(tensors[0].shape, strides, neuron_dim, tensors[0].get_device())
+    return _plan(tensors[0].shape, strides, neuron_dim, tensors[0].element_size(), tensors[0].get_device())
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(shape: torch.Size, all_strides: tuple[tuple[int, ...], ...], neuron_dim: int, device: int) -> Plan:
+def _plan(shape: torch.Size, all_strides: tuple[tuple[int, ...], ...], neuron_dim: int, itemsize: int, device: int) -> Plan:
     outer, inner = (math.prod(shape[dim] for dim in dims) for dims in _row_dims(len(shape), neuron_dim))
     rows, neurons = outer * inner, shape[neuron_dim]
     if rows > MAX_ROWS:
@@ -67,7 +68,7 @@ def _plan(shape: torch.Size, all_strides: tuple[tuple[int, ...], ...], neuron_di
         layout, align, block_neurons = "strided", 1, 32
 
     # Unaligned elements each need an address of their own, and so more registers.
-    block_rows = (_TILE_ELEMENTS if align >= 4 else _TILE_ELEMENTS // 4) // block_neurons
+    block_rows = (_TILE_BYTES // itemsize if align >= 4 else 512) // block_neurons
     neuron_tiles = -(-neurons // block_neurons)
     programs = _resident_programs(device)
     if neuron_tiles > programs // 4:

@@ -18,6 +18,7 @@ def penalty_from_sums(
     """`sums` and `gradient` are [3, neurons] and `rules` is [6, neurons], all contiguous."""
     total = tl.zeros((BLOCK,), tl.float32)
     total_shortfall = tl.zeros((BLOCK,), tl.float32)
+    total_seen = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, neurons, BLOCK):
         at = start + tl.arange(0, BLOCK)
         exists = at < neurons
@@ -52,5 +53,6 @@ def penalty_from_sums(
         tl.store(gradient_ptr + 2 * neurons + at, factor * push, exists)
         total += factor * required * reward
         total_shortfall += worst * seen
+        total_seen += seen
     tl.store(value_ptr, tl.sum(total))
-    tl.store(shortfall_ptr, tl.sum(total_shortfall) / neurons)
+    tl.store(shortfall_ptr, tl.sum(total_shortfall) / tl.maximum(tl.sum(total_seen), 1.0))

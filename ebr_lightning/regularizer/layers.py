@@ -1,0 +1,179 @@
+"""Decides which recorded activations are penalized, by what rule, and says so."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from ebr_kernels import Rule
+from ebr_lightning.functional import mask_fits
+from ebr_lightning.options import Options
+from ebr_lightning.regularizer.recorder import Call
+from ebr_lightning.settings import Settings
+from ebr_lightning.tracing import HiddenTest, Node, Site, Tap, Tracer
+from ebr_lightning.tracing.selection import as_selectors, matching
+
+FROZEN = "its weights are frozen, or it has none"
+UNREACHED = "its output does not reach the loss"
+
+
+class Spec(NamedTuple):
+    """All that another rank needs to know of a layer."""
+
+    name: str
+    activation: str
+    width: int
+    rule: Rule
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.activation})"
+
+
+class Layer:
+    def __init__(self, call: Call, rule: Rule) -> None:
+        self.spec = Spec(call.site.name, call.site.kind.name, call.width, rule)
+        self.neuron_dim = call.site.neuron_dim
+        self.is_hidden: bool | None = None
+        self.skipped: str | None = UNREACHED
+        """Why it was left out when it last ran."""
+        self.unused_calls: set[int] = set()
+        """Which of a step's calls the loss ignored, when the graph was last visible."""
+
+
+class Catalogue:
+    """Every layer seen so far."""
+
+    def __init__(self, tracer: Tracer, options: Options) -> None:
+        self.layers: dict[tuple, Layer] = {}
+        self._tracer = tracer
+        self._options = options
+        self._overrides = [
+            (set(matching(selector, tracer.taps, "overrides")), changes)
+            for selector, changes in (options.overrides or {}).items()
+        ]
+        selectors = [] if options.layers is None else as_selectors(options.layers)
+        self._named = {selector for selector in selectors if isinstance(selector, str)}
+        self._hosts: set[str] = set()
+
+    def choose(
+        self,
+        calls: list[Call],
+        reached: Collection[Node | None] | None,
+        ignored: Collection[Tap],
+        is_hidden: HiddenTest,
+        partial: bool,
+    ) -> tuple[list[tuple[Spec, Call]], list[Call]]:
+        """The calls to penalize, and those that the loss does not reach. See `Engine.penalty`."""
+        chosen, unreached = [], []
+        last_index: dict[Layer, int] = {}
+        for call in calls:
+            layer = self.layers.get(call.site.key) or self._add(call)
+            index = last_index[layer] = last_index.get(layer, -1) + 1
+            if reached is None:
+                is_used = True
+            elif call.compiled:
+                # A compiled graph is a single node, so what the loss ignores in it is known from an eager step.
+                is_used = index not in layer.unused_calls and (call.sums is None or call.sums.grad_fn in reached)
+            else:
+                is_used = call.node in reached
+                if is_used:
+                    layer.unused_calls.discard(index)
+                elif not partial:
+                    layer.unused_calls.add(index)
+            if not is_used:
+                unreached.append(call)
+            elif call.site.source not in ignored and self._admit(layer, call, is_hidden):
+                chosen.append((layer.spec, call))
+        return chosen, unreached
+
+    def candidates(self) -> list[Spec]:
+        """The layers that are penalized, or may be at a later step."""
+        return [layer.spec for layer in self.layers.values() if layer.skipped in (None, FROZEN, UNREACHED)]
+
+    def _add(self, call: Call) -> Layer:
+        self._hosts.add(call.site.host.name)
+        return self.layers.setdefault(call.site.key, Layer(call, self._rule(call.site)))
+
+    def _admit(self, layer: Layer, call: Call, is_hidden: HiddenTest) -> bool:
+        """Whether a call that reaches the loss is penalized."""
+        site = call.site
+        if not site.selected:
+            layer.skipped = "not in `layers`"
+        elif call.transformed:
+            layer.skipped = "it runs inside a torch.func transform"
+        elif (call.z is None and call.sums is None) or not (site.source.is_trainable() or site.weights.is_trainable()):
+            layer.skipped = FROZEN
+        else:
+            if layer.is_hidden is None:
+                is_named = site.source.name in self._named or (site.host.is_activation and site.host.name in self._named)
+                layer.is_hidden = is_named or is_hidden(site.source, call.node, call.sources_before)
+            layer.skipped = None if layer.is_hidden else "an output: it feeds no further layer"
+        if layer.skipped is None and call.width != layer.spec.width:
+            raise RuntimeError(
+                f"{layer.spec.label} had {layer.spec.width} neurons and now has {call.width}, so its axis "
+                f"{site.neuron_dim} does not hold neurons. Leave it out with `layers`."
+            )
+        return layer.skipped is None
+
+    def check_found_any(self) -> None:
+        if not any(layer.skipped in (None, FROZEN) for layer in self.layers.values()):
+            raise RuntimeError(
+                "Found no hidden activation to regularize. Name an output activation exactly in `layers` to "
+                f"include it, or declare a custom one with register_activation.\n{self.summary()}"
+            )
+
+    def summary(self, layers: Iterable[Layer] | None = None) -> str:
+        """A table of the given layers; by default of all, and of the modules that could not be watched."""
+        lines = [self._line(layer) for layer in (self.layers.values() if layers is None else layers)]
+        if layers is None:
+            idle = {
+                tap.name: "it has not run with gradients"
+                for tap in self._tracer.taps
+                if tap.is_activation and tap.name not in self._hosts
+            }
+            lines += [(name, "", "", "", f"skipped: {why}") for name, why in (idle | self._tracer.unreachable).items()]
+        return _align([("layer", "activation", "neurons", "axis", "penalty"), *lines])
+
+    def _line(self, layer: Layer) -> tuple[str, ...]:
+        name, activation, width, rule = layer.spec
+        threshold = f"{rule.threshold:g} rows" if rule.threshold else f"{rule.threshold_fraction:.3g} of the rows"
+        status = f"skipped: {layer.skipped}" if layer.skipped else f"strength {rule.strength:.3g}, threshold {threshold}"
+        return name, activation, str(width), str(layer.neuron_dim), status
+
+    def _rule(self, site: Site) -> Rule:
+        settings: Settings = self._options
+        for taps, changes in self._overrides:
+            if site.source in taps or site.host in taps:
+                settings = settings.overridden(changes)
+        return settings.rule(site.kind.bounded, site.kind.radial)
+
+
+def check_batch_size(rows: dict[Spec, int]) -> None:
+    for spec, count in rows.items():
+        if count == 1:
+            raise ValueError(
+                f"{spec.label} sees one row per batch, which cannot lie on both sides of a hyperplane. Use a "
+                "batch size of 2 or more (accumulation does not pool evidence), or leave it out with `layers`."
+            )
+        if 0 < count < spec.rule.threshold * (1 + spec.rule.two_sided):
+            raise ValueError(
+                f"No batch can meet threshold={spec.rule.threshold:g}: {spec.label} sees {count} rows, and each "
+                "gives at most 1 to one side. Lower it, or use threshold_fraction."
+            )
+
+
+def check_masks(chosen: Sequence[tuple[Spec, Call]]) -> None:
+    """A mask must fit each layer that has positions. It need not fit a layer after pooling."""
+    masked = [(spec, call, call.site.mask) for spec, call in chosen if call.site.mask is not None]
+    unfit = [each for each in masked if not mask_fits(each[2].shape, each[1].shape, each[1].site.neuron_dim)]
+    for spec, call, mask in unfit:
+        if len(call.shape) > 2 or len(unfit) == len(masked):
+            raise ValueError(
+                f"The mask of shape {tuple(mask.shape)} does not fit {spec.label}, of shape {tuple(call.shape)} "
+                f"with neurons on axis {call.site.neuron_dim}. For masks that differ between layers, return a "
+                "dict such as {'encoder.*': mask}."
+            )
+
+
+def _align(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,240 @@
+"""Reports each activation that a model runs, as a module or as a function, to a listener."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch._dynamo import config as dynamo_config
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from ebr_lightning.functional import row_mask
+from ebr_lightning.tracing.activations import FUNCTIONS, Kind
+from ebr_lightning.tracing.axes import neuron_axis
+from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
+from ebr_lightning.tracing.taps import Tap, make_taps
+
+_BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Site(NamedTuple):
+    """One run of an activation. Runs that share a `key` act on the same neurons, and so are one *layer*."""
+
+    source: Tap
+    """The last module with parameters to start. It names the layer."""
+    ordinal: int
+    """How many activations have run since."""
+    weights: Tap
+    """The last source that is not a normalisation."""
+    host: Tap
+    """The module whose forward called the activation."""
+    kind: Kind
+    neuron_dim: int
+    mask: Tensor | None
+    """As the user gave it: see `row_mask`."""
+
+    @property
+    def key(self) -> tuple[Tap, int, str]:
+        return self.source, self.ordinal, self.kind.name
+
+    @property
+    def name(self) -> str:
+        return (self.source.name or "(model)") + (f"#{self.ordinal + 1}" if self.ordinal else "")
+
+    @property
+    def selected(self) -> bool:
+        return self.source.selected or self.host.selected
+
+    def row_mask(self, z: Tensor) -> Tensor | None:
+        """Which rows of `z` count. None if there is no mask, or it does not fit, as after pooling."""
+        return None if self.mask is None else row_mask(self.mask, z, self.neuron_dim)
+
+
+class Listener:
+    """Receives a tracer's reports. Whatever it computes is hidden from all tracers."""
+
+    def after_source(self, source: Tap, output: Tensor) -> None:
+        """A module with parameters has returned."""
+
+    def before_activation(self, site: Site, z: Tensor) -> Tensor | None:
+        """May return the activation's output, to be used in place of running it."""
+        return None
+
+    def after_activation(self, site: Site, y: Tensor) -> None:
+        """Follows every `before_activation`."""
+
+
+class Tracer:
+    """Watches `model` while attached. A context manager.
+
+    Several can watch one model. Activations of fewer than two axes have no batch, and are not reported.
+    """
+
+    attached: ClassVar[list["Tracer"]] = []
+    _compile_setting = False
+
+    def __init__(self, model: nn.Module, listener: Listener, layers: Layers | None = None) -> None:
+        self.listener = listener
+        self.taps, self.unreachable = make_taps(self, model)
+        self.modules = {tap.module for tap in self.taps}
+        if layers is not None:
+            chosen = {tap for each in as_selectors(layers) for tap in matching(each, self.taps, "layers")}
+            for tap in self.taps:
+                tap.selected = tap in chosen
+        self._mode = _ActivationMode(self)
+        self._mask_targets: dict[str, list[Tap]] = {}
+        self._host: Tap | None = None  # None while the mode is off
+        self._host_region: object = None
+        self._inside_activation = False
+        self.rewind()
+
+    def attach(self) -> None:
+        if not Tracer.attached:
+            # Lets what a listener records out of a compiled checkpoint, whose recomputation must not repeat it.
+            Tracer._compile_setting = dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint
+            dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        for tap in self.taps:
+            tap.install()
+        Tracer.attached.append(self)
+
+    def detach(self) -> None:
+        if self in Tracer.attached:
+            Tracer.attached.remove(self)
+            for tap in self.taps:
+                tap.remove()
+            if not Tracer.attached:
+                dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = Tracer._compile_setting
+
+    def __enter__(self) -> Self:
+        self.attach()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+    def rewind(self) -> None:
+        """Call between batches, so that nothing is put down to the previous batch's last layer."""
+        self._source = self._weights = self.taps[0]
+        self._source_region: object = None
+        self._ordinal = 0
+        self._shape: Sequence[int] = ()
+        self._strides: Sequence[int] = ()
+
+    def set_masks(self, masks: Masks) -> None:
+        """One mask for all layers, or masks by layer name or glob."""
+        if not (masks is None or isinstance(masks, Tensor | Mapping)):
+            raise TypeError(f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}.")
+        for tap in self.taps:
+            tap.mask = None if isinstance(masks, Mapping) else masks
+        for pattern, mask in masks.items() if isinstance(masks, Mapping) else ():
+            if pattern not in self._mask_targets:
+                self._mask_targets[pattern] = matching(pattern, self.taps, "mask")
+            for tap in self._mask_targets[pattern]:
+                tap.mask = mask
+
+    @contextlib.contextmanager
+    def watching_functions(self) -> Iterator[None]:
+        """Also reports activations called outside any module's forward, as in a `training_step`."""
+        self._host, self._host_region = self.taps[0], _region()
+        try:
+            with self._mode:
+                yield
+        finally:
+            self._host = self._host_region = None
+
+    def would_recompute_alike(self) -> bool:
+        """Whether checkpointing, if it runs this activation again, will have it reported the same way."""
+        return self._source_region == self._host_region == _region()
+
+    def run(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Runs a tapped module."""
+        if Tap.paused or self._inside_activation:
+            return tap.inner(*args, **kwargs)
+        if tap.is_source:
+            self._source, self._source_region, self._ordinal, self._shape = tap, _region(), 0, ()
+            if not tap.is_norm:
+                self._weights = tap
+        output = self._run_as_host(tap, args, kwargs) if tap.may_activate or tap.kind else tap.inner(*args, **kwargs)
+        if tap.is_source and self._source is tap:
+            first = output[0] if isinstance(output, tuple) and output else output
+            if isinstance(first, Tensor):
+                with DisableTorchFunction():
+                    if not first.is_nested:
+                        self._shape, self._strides = first.shape, first.stride()
+                    self.listener.after_source(tap, first)
+        return output
+
+    def _run_as_host(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+        outer, outer_region = self._host, self._host_region
+        self._host, self._host_region = tap, _region()
+        try:
+            if tap.kind is not None:
+                return self._run_activation_module(tap, tap.kind, args, kwargs)
+            if outer is not None:
+                return tap.inner(*args, **kwargs)
+            with self._mode:
+                return tap.inner(*args, **kwargs)
+        finally:
+            self._host, self._host_region = outer, outer_region
+
+    def _run_activation_module(self, tap: Tap, kind: Kind, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        self._inside_activation = True
+        try:
+            if kind.radial:
+                return self._report(kind, _identity, (tap.inner(*args, **kwargs),), {})
+            return self._report(kind, tap.inner, args, kwargs)
+        finally:
+            self._inside_activation = False
+
+    def _report(self, kind: Kind, activate: Callable[..., Tensor], args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        z = args[0] if args else next(iter(kwargs.values()))
+        site = y = None
+        with DisableTorchFunction():
+            if z.ndim >= 2 and z.is_floating_point() and not z.is_nested:
+                source, host = self._source, self._host or self.taps[0]
+                axis = neuron_axis(z, source.module, self._shape, self._strides)
+                mask = host.mask if source.mask is None else source.mask
+                site = Site(source, self._ordinal, self._weights, host, kind, axis, mask)
+                self._ordinal += 1
+                y = self.listener.before_activation(site, z)
+        if y is None:
+            y = activate(*args, **kwargs)
+        if site is not None:
+            with DisableTorchFunction():
+                self.listener.after_activation(site, y)
+        return y
+
+    def _run_backward(self, backward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        # PyTorch has switched the mode off for this call, so modules that are recomputed must switch it on.
+        host, self._host = self._host, None
+        try:
+            return backward(*args, **kwargs)
+        finally:
+            self._host = host
+
+
+class _ActivationMode(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in FUNCTIONS:
+            if not (Tap.paused or self.tracer._inside_activation):
+                return self.tracer._report(FUNCTIONS[func](*args, **kwargs), func, args, kwargs)
+        elif func in _BACKWARD_FUNCTIONS:
+            return self.tracer._run_backward(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _region() -> object:
+    """Identifies the enclosing non-reentrant checkpoint by the saved-tensor hooks that it installs."""
+    return None if is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def _identity(y: Tensor) -> Tensor:
+    return y

@@ -1,0 +1,1 @@
+"""The glue between penalties and Lightning's Trainer."""

@@ -1,0 +1,150 @@
+"""Adds a penalty to the loss of a LightningModule that knows nothing of it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from ebr_lightning.trainer.base import Callback
+from ebr_lightning.trainer.manual import ManualOptimization
+
+
+class PenaltyCallback(Callback):
+    """Base of every callback that adds a term to the loss. Any number of them combine.
+
+    The sum is formed where a hand-written `loss + penalty` would be: inside DDP's forward and the autocast
+    region, before the loss is divided for accumulation or scaled for fp16. No callback hook runs there, so
+    the strategy's `training_step` and `backward` are wrapped for the duration of `fit`.
+    """
+
+    _undo: contextlib.ExitStack | None = None
+    _manual: ManualOptimization | None = None
+    _batch: Any = None
+    _logs: dict[str, Tensor] | None = None
+
+    def penalty(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, loss: Tensor | None, ignored: Collection[nn.Parameter]
+    ) -> Tensor | None:
+        """The term to add to `loss`, or None.
+
+        Args:
+            loss: What the step returned, or passed to `manual_backward`. None if it skips the batch.
+            ignored: Parameters that this loss reaches but does not train, as a GAN's generator loss does
+                the discriminator's.
+        """
+        raise NotImplementedError
+
+    def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> contextlib.AbstractContextManager:
+        """A context for `training_step` and the penalty."""
+        return contextlib.nullcontext()
+
+    def around_backward(self) -> contextlib.AbstractContextManager:
+        """A context for the backward pass of automatic optimization."""
+        return contextlib.nullcontext()
+
+    def is_added_by_hand(self) -> bool:
+        """Whether the module has taken this step's penalty, and so answers for its scale."""
+        return False
+
+    def record(self, values: Mapping[str, Tensor]) -> None:
+        """Logs `values` at the end of this batch, if the Trainer logs then."""
+        self._logs = {**(self._logs or {}), **{name: value.detach() for name, value in values.items()}}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+        # Not in `on_fit_start`, which comes too late for the learning-rate finder.
+        if stage != "fit":
+            return
+        self._restore()
+        self._undo = contextlib.ExitStack()
+        self._has_logged = False
+        strategy = trainer.strategy
+        for name, wrapper in (("training_step", self._run_step), ("backward", self._run_backward)):
+            self._undo.enter_context(_wrapped(strategy, name, functools.partial(wrapper, trainer)))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+        # Wrappers come off in the reverse of the order in which they went on.
+        for callback in reversed(trainer.callbacks):  # type: ignore[attr-defined]
+            if isinstance(callback, PenaltyCallback):
+                callback._restore()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:  # type: ignore[override]
+        self.teardown(trainer, pl_module, "fit")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        logs, self._logs = self._logs, None
+        # `log` costs as much as a small net's whole penalty, so it is called only when someone will look.
+        is_due = not self._has_logged or trainer.is_last_batch or trainer._logger_connector.should_update_logs
+        if logs and is_due and not trainer.barebones:
+            pl_module.log_dict(logs, on_step=True, on_epoch=False, batch_size=1)
+            self._has_logged = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_undo", "_manual", "_batch")}
+
+    def _restore(self) -> None:
+        if self._undo is not None:
+            self._undo.close()
+        self._undo = self._manual = self._logs = None
+
+    def _run_step(self, trainer: Trainer, strategy_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        module = trainer.lightning_module
+        with contextlib.ExitStack() as unpatch:
+
+            def training_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                unpatch.close()  # the module is itself again while its own code runs
+                batch = args[0] if args else kwargs.get("batch")
+                with self.around_step(trainer, module, batch):
+                    if module.automatic_optimization:
+                        return self._add_to_output(trainer, batch, step(*args, **kwargs))
+                    with self._manual_step(trainer, batch):
+                        return step(*args, **kwargs)
+
+            unpatch.enter_context(_wrapped(module, "training_step", training_step))
+            return strategy_step(*args, **kwargs)
+
+    def _add_to_output(self, trainer: Trainer, batch: Any, output: Any) -> Any:
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = loss if isinstance(loss, Tensor) else None
+        penalty = self.penalty(trainer, trainer.lightning_module, batch, loss, ())
+        if loss is None or penalty is None:
+            return output
+        return {**output, "loss": loss + penalty} if isinstance(output, Mapping) else loss + penalty
+
+    @contextlib.contextmanager
+    def _manual_step(self, trainer: Trainer, batch: Any) -> Iterator[None]:
+        self._manual = self._manual or ManualOptimization(type(self).__name__, self.is_added_by_hand)
+        self._batch = batch
+        try:
+            with self._manual.step(trainer.optimizers):
+                yield
+        finally:
+            self._batch = None
+
+    def _run_backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._manual is None or not self._manual.is_in_step:
+            with self.around_backward():
+                return backward(loss, *args, **kwargs)
+        with self._manual.backward(loss) as ignored:
+            penalty = self.penalty(trainer, trainer.lightning_module, self._batch, loss, ignored)
+            if penalty is not None and penalty.requires_grad:
+                self._manual.check_not_accumulating(loss)
+                loss = loss + penalty
+            return backward(loss, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Routes calls of a method through `wrapper(method, ...)`."""
+    attributes = vars(owner)
+    before = attributes.get(name)
+    attributes[name] = functools.partial(wrapper, getattr(owner, name))
+    try:
+        yield
+    finally:
+        if before is None:
+            del attributes[name]
+        else:
+            attributes[name] = before

@@ -1,0 +1,97 @@
+"""In manual optimization, works out what each backward pass trains, and refuses what it cannot get right."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ebr_lightning.tracing import graph_of
+
+_BY_HAND = "add the penalty to the loss yourself, as EBRMixin's self.ebr_penalty() lets you"
+
+
+class ManualOptimization:
+    def __init__(self, owner: str, is_added_by_hand: Callable[[], bool]) -> None:
+        self.is_in_step = False
+        self._owner = owner
+        self._is_added_by_hand = is_added_by_hand
+        self._optimizers: Sequence[Optimizer] = ()
+        self._trained: list[set[Optimizer]] = []
+        """The optimizers that each backward pass of this step served."""
+        self._awaiting_step: set[Optimizer] = set()
+        self._reached: list[nn.Parameter] = []
+        self._is_penalized = False
+        self._penalized_gradients: dict[nn.Parameter, tuple[weakref.ref[Tensor], int]] = {}
+
+    @contextlib.contextmanager
+    def step(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        self._optimizers, self._trained, self.is_in_step = optimizers, [], True
+        handles = [optimizer.register_step_post_hook(self._after_optimizer_step) for optimizer in optimizers]
+        try:
+            yield
+            self._check_stepped_together()
+        finally:
+            self.is_in_step = False
+            for handle in handles:
+                handle.remove()
+
+    @contextlib.contextmanager
+    def backward(self, loss: Tensor) -> Iterator[set[nn.Parameter]]:
+        """Yields the parameters that `loss` reaches without training them."""
+        self._check_stepped_together()
+        leaves = {getattr(node, "variable", None) for node in graph_of(loss)}
+        reached = {each for each in self._optimizers if not leaves.isdisjoint(_parameters(each))}
+        reached = reached or set(self._optimizers)  # sharding and reentrant checkpoints hide parameters
+        # An optimizer that had a loss of its own in this step is only passed through, like a discriminator.
+        bystanders = set().union(*(served for served in self._trained if served < reached))
+        served = reached - bystanders or reached
+        self._trained.append(served)
+        self._awaiting_step |= served
+        self._reached = [parameter for each in served for parameter in _parameters(each) if parameter in leaves]
+        self._is_penalized = False
+        yield {parameter for each in reached - served for parameter in _parameters(each)}
+        for parameter in self._reached if self._is_penalized else ():
+            if parameter.grad is not None:
+                self._penalized_gradients[parameter] = weakref.ref(parameter.grad), parameter.grad._version
+
+    def check_not_accumulating(self, loss: Tensor) -> None:
+        """Call before adding a penalty. How the caller scaled `loss` for accumulation cannot be known."""
+        self._is_penalized = True
+        if loss.numel() != 1:
+            raise RuntimeError(f"{self._owner} needs a scalar loss in manual_backward, not {tuple(loss.shape)}.")
+        for parameter in self._reached:
+            reference, version = self._penalized_gradients.get(parameter, (None, 0))
+            if reference and parameter.grad is not None and reference() is parameter.grad and parameter.grad._version == version:
+                raise RuntimeError(
+                    f"manual_backward ran twice with no zero_grad between, so {self._owner}'s penalty would count "
+                    f"twice however the loss is scaled. Sum the losses and call it once, or {_BY_HAND}: "
+                    "self.manual_backward((loss + self.ebr_penalty()) / n)."
+                )
+
+    def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
+        has_gradients = any(parameter.grad is not None for parameter in _parameters(optimizer))
+        is_served = optimizer in self._awaiting_step or any(optimizer in served for served in self._trained)
+        if has_gradients and not is_served and not self._is_added_by_hand():
+            raise RuntimeError(
+                f"An optimizer stepped on gradients that {self._owner} never saw, so they lack its penalty. "
+                f"Replace loss.backward() with self.manual_backward(loss), or {_BY_HAND}."
+            )
+        self._awaiting_step.discard(optimizer)
+
+    def _check_stepped_together(self) -> None:
+        served = self._trained[-1] if self._trained and self._is_penalized else set()
+        idle = served & self._awaiting_step
+        gradients = [p.grad for each in idle for p in _parameters(each) if p.grad is not None]
+        # A gradient scaler skips the step of an optimizer whose gradients overflowed.
+        if idle and idle != served and all(gradient.isfinite().all() for gradient in gradients):
+            raise RuntimeError(
+                "A loss reached the parameters of several optimizers and only some of them stepped, so the "
+                f"penalty that {self._owner} put on the others' layers leaked into those. Wrap each loss in "
+                "`with self.toggled_optimizer(optimizer):`."
+            )
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[nn.Parameter]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
