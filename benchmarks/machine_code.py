@@ -76,7 +76,9 @@ def inspect(compiled: Any) -> dict[str, int]:
         accesses = re.findall(rf"\b{operation}\.global\S*?(?:\.v(\d))?\.[bfus](\d+)\s", compiled.asm["ptx"])
         return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses), default=0)
 
-    prefetches = [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (\w+),", compiled.asm["ptx"])]
+    prefetches = [
+        int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (\w+),", compiled.asm["ptx"])
+    ]
 
     return {
         "registers": int(usage["REG"]),

@@ -39,7 +39,9 @@ class Options(Settings):
         check_choice("sync_ranks", self.sync_ranks, (True, False))
         for changes in (self.overrides or {}).values():
             if not isinstance(changes, Mapping):
-                raise TypeError(f"Each of overrides must be a dict such as {{'strength': 0.1}}, not {changes!r}.")
+                raise TypeError(
+                    f"Each of overrides must be a dict such as {{'strength': 0.1}}, not {changes!r}."
+                )
             self.overridden(changes)
         for name, argument in (("schedule", "step"), ("mask", "batch")):
             if not (getattr(self, name) is None or callable(getattr(self, name))):

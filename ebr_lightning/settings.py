@@ -95,7 +95,9 @@ def check_number(name: str, value: Any, allow_zero: bool = False) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float | Real):
         raise TypeError(f"{name} must be a number, not the {type(value).__name__} {value!r}.")
     if not (0 < float(value) < math.inf or (allow_zero and value == 0)):
-        raise ValueError(f"{name} must be finite and {'0 or more' if allow_zero else 'above 0'}, not {value}.")
+        raise ValueError(
+            f"{name} must be finite and {'0 or more' if allow_zero else 'above 0'}, not {value}."
+        )
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -32,7 +32,9 @@ class Engine:
         self._recorder = Recorder(model, options.layers, options.backend, follows_train_mode)
         self.tracer = self._recorder.tracer
         self.catalogue = Catalogue(self.tracer, options)
-        self._rank_sum = RankSum([tap.name for tap in self.tracer.taps if tap.is_source and not tap.is_container])
+        self._rank_sum = RankSum(
+            [tap.name for tap in self.tracer.taps if tap.is_source and not tap.is_container]
+        )
         self._calls: list[Call] = []
         self._sources: list[tuple[Tap, Node | None]] = []
         self._has_batch = self._batch_size_checked = False
@@ -62,7 +64,11 @@ class Engine:
             self._has_batch = True
 
     def penalty(
-        self, step: int | None, reached: Collection[Node | None] | None, ignored: Collection[Tap] = (), partial: bool = False
+        self,
+        step: int | None,
+        reached: Collection[Node | None] | None,
+        ignored: Collection[Tap] = (),
+        partial: bool = False,
     ) -> Tensor:
         """The penalty of the calls recorded so far, which it uses up.
 
@@ -111,7 +117,9 @@ class Engine:
 
     def _collect(self) -> None:
         if self.options.mask is not None and not self._has_batch:
-            raise RuntimeError("The `mask` option needs the batch: call set_batch(batch) before the forward pass.")
+            raise RuntimeError(
+                "The `mask` option needs the batch: call set_batch(batch) before the forward pass."
+            )
         self._recorder.replay.reset()
         for event in self._recorder.drain():
             if isinstance(event, Call):

@@ -72,7 +72,9 @@ class Catalogue:
                 is_used = True
             elif call.compiled:
                 # A compiled graph is a single node, so what the loss ignores in it is known from an eager step.
-                is_used = index not in layer.unused_calls and (call.sums is None or call.sums.grad_fn in reached)
+                is_used = index not in layer.unused_calls and (
+                    call.sums is None or call.sums.grad_fn in reached
+                )
             else:
                 is_used = call.node in reached
                 if is_used:
@@ -100,11 +102,15 @@ class Catalogue:
             layer.skipped = "not in `layers`"
         elif call.transformed:
             layer.skipped = "it runs inside a torch.func transform"
-        elif (call.z is None and call.sums is None) or not (site.source.is_trainable() or site.weights.is_trainable()):
+        elif (call.z is None and call.sums is None) or not (
+            site.source.is_trainable() or site.weights.is_trainable()
+        ):
             layer.skipped = FROZEN
         else:
             if layer.is_hidden is None:
-                is_named = site.source.name in self._named or (site.host.is_activation and site.host.name in self._named)
+                is_named = site.source.name in self._named or (
+                    site.host.is_activation and site.host.name in self._named
+                )
                 layer.is_hidden = is_named or is_hidden(site.source, call.node, call.sources_before)
             layer.skipped = None if layer.is_hidden else "an output: it feeds no further layer"
         if layer.skipped is None and call.width != layer.spec.width:
@@ -130,13 +136,22 @@ class Catalogue:
                 for tap in self._tracer.taps
                 if tap.is_activation and tap.name not in self._hosts
             }
-            lines += [(name, "", "", "", f"skipped: {why}") for name, why in (idle | self._tracer.unreachable).items()]
+            lines += [
+                (name, "", "", "", f"skipped: {why}")
+                for name, why in (idle | self._tracer.unreachable).items()
+            ]
         return _align([("layer", "activation", "neurons", "axis", "penalty"), *lines])
 
     def _line(self, layer: Layer) -> tuple[str, ...]:
         name, activation, width, rule = layer.spec
-        threshold = f"{rule.threshold:g} rows" if rule.threshold else f"{rule.threshold_fraction:.3g} of the rows"
-        status = f"skipped: {layer.skipped}" if layer.skipped else f"strength {rule.strength:.3g}, threshold {threshold}"
+        threshold = (
+            f"{rule.threshold:g} rows" if rule.threshold else f"{rule.threshold_fraction:.3g} of the rows"
+        )
+        status = (
+            f"skipped: {layer.skipped}"
+            if layer.skipped
+            else f"strength {rule.strength:.3g}, threshold {threshold}"
+        )
         return name, activation, str(width), str(layer.neuron_dim), status
 
     def _rule(self, site: Site) -> Rule:

@@ -29,7 +29,12 @@ class RankSum:
         self._is_open = True
 
     def __call__(
-        self, specs: list[Spec], sums: Tensor, rows: Callable[[], dict[Spec, int]], sources: set[str], candidates: Callable[[], list[Spec]]
+        self,
+        specs: list[Spec],
+        sums: Tensor,
+        rows: Callable[[], dict[Spec, int]],
+        sources: set[str],
+        candidates: Callable[[], list[Spec]],
     ) -> tuple[Tensor, dict[Spec, int]]:
         """The sums over all ranks, in `self.order`, and the total rows if a new layout was agreed.
 

@@ -41,7 +41,9 @@ class Call:
 class Recorder(Listener):
     """Logs sources and activations in the order that they run."""
 
-    def __init__(self, model: nn.Module, layers: Layers | None, backend: Backend, follows_train_mode: bool) -> None:
+    def __init__(
+        self, model: nn.Module, layers: Layers | None, backend: Backend, follows_train_mode: bool
+    ) -> None:
         self.tracer = Tracer(model, self, layers)
         self.replay = Replay(backend)
         self.follows_train_mode = follows_train_mode

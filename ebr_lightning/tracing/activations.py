@@ -38,7 +38,9 @@ def register_activation(module_type: type[nn.Module], evidence: EvidenceKind | N
             the module is a layer of radial basis units and its output is the evidence.
     """
     check_choice("evidence", evidence, [None, *EVIDENCE_KINDS])
-    _MODULES[module_type] = Kind(module_type.__name__, EVIDENCE_KINDS[evidence or "tanh"], evidence is not None)
+    _MODULES[module_type] = Kind(
+        module_type.__name__, EVIDENCE_KINDS[evidence or "tanh"], evidence is not None
+    )
 
 
 def kind_of_module(module: nn.Module) -> Kind | None:
@@ -80,7 +82,9 @@ def _gelu(input: Tensor, approximate: str = "none") -> Kind:
 def _hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Kind:
     if (min_val, max_val) == (0, 6):  # how nn.ReLU6 runs; its hyperplane is at 0, not at 3
         return Kind("relu6", in_place=inplace)
-    return Kind("hardtanh", Squash("clamp", 2 / (max_val - min_val), (max_val + min_val) / 2), True, None, inplace)
+    return Kind(
+        "hardtanh", Squash("clamp", 2 / (max_val - min_val), (max_val + min_val) / 2), True, None, inplace
+    )
 
 
 _TANH, _SIGMOID = _fusable("tanh", bounded=True), _fusable("sigmoid", bounded=True)

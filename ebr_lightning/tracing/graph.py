@@ -51,7 +51,9 @@ class HiddenTest:
         if node is None or None in later:
             return bool(later)
         if network not in self._upstream:
-            self._upstream[network] = ancestors(output for tap, output in self._layers if self._continues(tap, network))
+            self._upstream[network] = ancestors(
+                output for tap, output in self._layers if self._continues(tap, network)
+            )
         return node in self._upstream[network]
 
     def _continues(self, tap: Tap, network: str) -> bool:

@@ -22,7 +22,13 @@ if TYPE_CHECKING:
 Lineage = tuple[tuple[str, nn.Module], ...]
 
 # Children under which compile, DDP, FSDP, Fabric and checkpointing keep the user's module.
-_WRAPPED = {"_orig_mod", "_forward_module", "_original_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_WRAPPED = {
+    "_orig_mod",
+    "_forward_module",
+    "_original_module",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+}
 
 
 @contextlib.contextmanager
@@ -140,7 +146,9 @@ def _is_stock_activation(module: nn.Module) -> bool:
 
 def _may_activate(module: nn.Module) -> bool:
     """False for most of `torch.nn`, whose forward calls no activation and so need not be watched."""
-    forward = getattr(type(module), "forward", None) if not isinstance(module, torch.jit.ScriptModule) else None
+    forward = (
+        getattr(type(module), "forward", None) if not isinstance(module, torch.jit.ScriptModule) else None
+    )
     home = getattr(forward, "__module__", None) or ""
     is_plain = home.startswith("torch.nn.modules.") and not home.endswith((".activation", ".transformer"))
     return "forward" in module.__dict__ or not is_plain

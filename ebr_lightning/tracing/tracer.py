@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch._dynamo import config as dynamo_config
+from torch._ops import HigherOrderOperator
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning.functional import row_mask
 from ebr_lightning.tracing.activations import FUNCTIONS, Kind
@@ -126,7 +128,9 @@ class Tracer:
     def set_masks(self, masks: Masks) -> None:
         """One mask for all layers, or masks by layer name or glob."""
         if not (masks is None or isinstance(masks, Tensor | Mapping)):
-            raise TypeError(f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}.")
+            raise TypeError(
+                f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}."
+            )
         for tap in self.taps:
             tap.mask = None if isinstance(masks, Mapping) else masks
         for pattern, mask in masks.items() if isinstance(masks, Mapping) else ():
@@ -157,7 +161,11 @@ class Tracer:
             self._source, self._source_region, self._ordinal, self._shape = tap, _region(), 0, ()
             if not tap.is_norm:
                 self._weights = tap
-        output = self._run_as_host(tap, args, kwargs) if tap.may_activate or tap.kind else tap.inner(*args, **kwargs)
+        output = (
+            self._run_as_host(tap, args, kwargs)
+            if tap.may_activate or tap.kind
+            else tap.inner(*args, **kwargs)
+        )
         if tap.is_source and self._source is tap:
             first = output[0] if isinstance(output, tuple) and output else output
             if isinstance(first, Tensor):
@@ -189,7 +197,9 @@ class Tracer:
         finally:
             self._inside_activation = False
 
-    def _report(self, kind: Kind, activate: Callable[..., Tensor], args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    def _report(
+        self, kind: Kind, activate: Callable[..., Tensor], args: tuple, kwargs: dict[str, Any]
+    ) -> Tensor:
         z = args[0] if args else next(iter(kwargs.values()))
         site = y = None
         with DisableTorchFunction():
@@ -207,11 +217,11 @@ class Tracer:
                 self.listener.after_activation(site, y)
         return y
 
-    def _run_backward(self, backward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        # PyTorch has switched the mode off for this call, so modules that are recomputed must switch it on.
+    def _run_without_mode(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        # PyTorch has switched the mode off for this call, so the modules that it runs must switch it on.
         host, self._host = self._host, None
         try:
-            return backward(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             self._host = host
 
@@ -226,9 +236,18 @@ class _ActivationMode(TorchFunctionMode):
         if func in FUNCTIONS:
             if not (Tap.paused or self.tracer._inside_activation):
                 return self.tracer._report(FUNCTIONS[func](*args, **kwargs), func, args, kwargs)
-        elif func in _BACKWARD_FUNCTIONS:
-            return self.tracer._run_backward(func, args, kwargs)
+        elif func in _BACKWARD_FUNCTIONS or isinstance(func, HigherOrderOperator):
+            return self.tracer._run_without_mode(func, args, kwargs)
+        elif func is checkpoint:  # only torch.compile routes it through here
+            return func(self._around(args[0]), *args[1:], **kwargs)
         return func(*args, **kwargs)
+
+    def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return watched
 
 
 def _region() -> object:

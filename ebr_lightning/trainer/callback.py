@@ -91,12 +91,19 @@ class EBRCallback(PenaltyCallback):
             yield
 
     def penalty(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, loss: Tensor | None, ignored: Collection[nn.Parameter]
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        loss: Tensor | None,
+        ignored: Collection[nn.Parameter],
     ) -> Tensor | None:
         assert self._engine is not None
         # A skipped batch still takes its turn in the all-reduce.
         reached: set[Node | None] = set() if loss is None else graph_of(loss)
-        taps = {tap for tap in self._engine.tracer.taps if ignored and any(p in ignored for p in tap.parameters())}
+        taps = {
+            tap for tap in self._engine.tracer.taps if ignored and any(p in ignored for p in tap.parameters())
+        }
         partial = loss is None or bool(self._taken) or not pl_module.automatic_optimization
         value = self._compute(trainer, reached, taps, partial)
         # A penalty that the module took only to look at is still owed.
@@ -113,27 +120,41 @@ class EBRCallback(PenaltyCallback):
         """Hands the penalty of this step's passes so far to the module. Zero outside a training step."""
         if not self._is_in_step:
             return torch.zeros((), device=trainer.strategy.root_device)
-        self._taken.append(self._compute(trainer, None if loss is None else graph_of(loss), (), bool(self._taken)))
+        self._taken.append(
+            self._compute(trainer, None if loss is None else graph_of(loss), (), bool(self._taken))
+        )
         return self._taken[-1]
 
-    def _compute(self, trainer: Trainer, reached: set[Node | None] | None, ignored: Collection[Any], partial: bool) -> Tensor:
+    def _compute(
+        self, trainer: Trainer, reached: set[Node | None] | None, ignored: Collection[Any], partial: bool
+    ) -> Tensor:
         assert self._engine is not None
         value = self._engine.penalty(trainer.global_step, reached, ignored, partial)
         if self._engine.shortfall is not None and (value.requires_grad or self._step_total is None):
-            self._step_total = value.detach() if self._step_total is None else self._step_total + value.detach()
+            self._step_total = (
+                value.detach() if self._step_total is None else self._step_total + value.detach()
+            )
             self.record({"ebr/penalty": self._step_total, "ebr/shortfall": self._engine.shortfall})
         return value
 
     def _options_for(self, pl_module: LightningModule) -> Options:
         from_mixin: Options | None = getattr(pl_module, "_ebr_options", None)
         if from_mixin is not None and self.options not in (Options(), from_mixin):
-            raise ValueError("configure_ebr and EBRCallback were given different options. Give them in one place.")
+            raise ValueError(
+                "configure_ebr and EBRCallback were given different options. Give them in one place."
+            )
         return from_mixin or self.options
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> Engine:
         mesh = getattr(trainer.strategy, "_device_mesh", None)
-        if mesh is not None and "tensor_parallel" in (mesh.mesh_dim_names or ()) and mesh["tensor_parallel"].size() > 1:
-            raise RuntimeError("Tensor parallelism splits neurons over ranks, which is not supported. Use DDP or FSDP.")
+        if (
+            mesh is not None
+            and "tensor_parallel" in (mesh.mesh_dim_names or ())
+            and mesh["tensor_parallel"].size() > 1
+        ):
+            raise RuntimeError(
+                "Tensor parallelism splits neurons over ranks, which is not supported. Use DDP or FSDP."
+            )
         engine = Engine(pl_module, self._options_for(pl_module), follows_train_mode=False)
         if self._state:
             engine.load_state_dict(self._state)

@@ -26,7 +26,12 @@ class PenaltyCallback(Callback):
     _logs: dict[str, Tensor] | None = None
 
     def penalty(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, loss: Tensor | None, ignored: Collection[nn.Parameter]
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        loss: Tensor | None,
+        ignored: Collection[nn.Parameter],
     ) -> Tensor | None:
         """The term to add to `loss`, or None.
 
@@ -37,7 +42,9 @@ class PenaltyCallback(Callback):
         """
         raise NotImplementedError
 
-    def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> contextlib.AbstractContextManager:
+    def around_step(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any
+    ) -> contextlib.AbstractContextManager:
         """A context for `training_step` and the penalty."""
         return contextlib.nullcontext()
 
@@ -82,14 +89,18 @@ class PenaltyCallback(Callback):
             self._has_logged = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_undo", "_manual", "_batch")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_undo", "_manual", "_batch")
+        }
 
     def _restore(self) -> None:
         if self._undo is not None:
             self._undo.close()
         self._undo = self._manual = self._logs = None
 
-    def _run_step(self, trainer: Trainer, strategy_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_step(
+        self, trainer: Trainer, strategy_step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         module = trainer.lightning_module
         with contextlib.ExitStack() as unpatch:
 
@@ -123,7 +134,9 @@ class PenaltyCallback(Callback):
         finally:
             self._batch = None
 
-    def _run_backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _run_backward(
+        self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         if self._manual is None or not self._manual.is_in_step:
             with self.around_backward():
                 return backward(loss, *args, **kwargs)

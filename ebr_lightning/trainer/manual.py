@@ -49,7 +49,9 @@ class ManualOptimization:
         served = reached - bystanders or reached
         self._trained.append(served)
         self._awaiting_step |= served
-        self._reached = [parameter for each in served for parameter in _parameters(each) if parameter in leaves]
+        self._reached = [
+            parameter for each in served for parameter in _parameters(each) if parameter in leaves
+        ]
         self._is_penalized = False
         yield {parameter for each in reached - served for parameter in _parameters(each)}
         for parameter in self._reached if self._is_penalized else ():
@@ -60,10 +62,17 @@ class ManualOptimization:
         """Call before adding a penalty. How the caller scaled `loss` for accumulation cannot be known."""
         self._is_penalized = True
         if loss.numel() != 1:
-            raise RuntimeError(f"{self._owner} needs a scalar loss in manual_backward, not {tuple(loss.shape)}.")
+            raise RuntimeError(
+                f"{self._owner} needs a scalar loss in manual_backward, not {tuple(loss.shape)}."
+            )
         for parameter in self._reached:
             reference, version = self._penalized_gradients.get(parameter, (None, 0))
-            if reference and parameter.grad is not None and reference() is parameter.grad and parameter.grad._version == version:
+            if (
+                reference
+                and parameter.grad is not None
+                and reference() is parameter.grad
+                and parameter.grad._version == version
+            ):
                 raise RuntimeError(
                     f"manual_backward ran twice with no zero_grad between, so {self._owner}'s penalty would count "
                     f"twice however the loss is scaled. Sum the losses and call it once, or {_BY_HAND}: "

@@ -38,7 +38,9 @@ class EBRMixin:
         """
         trainer = getattr(self, "_trainer", None)
         if trainer is None:
-            raise RuntimeError("ebr_penalty() needs a Trainer. In a loop of your own, use EvidenceRegularizer.")
+            raise RuntimeError(
+                "ebr_penalty() needs a Trainer. In a loop of your own, use EvidenceRegularizer."
+            )
         (callback,) = [each for each in trainer.callbacks if isinstance(each, EBRCallback)]
         return callback.take_penalty(trainer, loss)
 

@@ -35,10 +35,14 @@ def penalty_from_sums(
     return _Penalty.apply(sums, rules, scale, backend)
 
 
-def rule_table(rules: Sequence[Rule], widths: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def rule_table(
+    rules: Sequence[Rule], widths: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """Repeats each layer's rule for each of its neurons, as [fields, neurons]."""
     columns = torch.tensor([[float(field) for field in rule] for rule in rules], dtype=dtype, device=device)
-    return torch.cat([column[:, None].expand(-1, width) for column, width in zip(columns, widths, strict=True)], 1)
+    return torch.cat(
+        [column[:, None].expand(-1, width) for column, width in zip(columns, widths, strict=True)], 1
+    )
 
 
 def _apply(z: Tensor, mask: Tensor | None, job: Job, backend: Backend) -> tuple[Tensor, Tensor]:
@@ -63,7 +67,9 @@ class _Sums(torch.autograd.Function):
 
 class _Penalty(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, rules: Tensor, scale: float, backend: Backend) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, sums: Tensor, rules: Tensor, scale: float, backend: Backend
+    ) -> tuple[Tensor, Tensor]:
         value, shortfall, gradient = select(backend, sums).penalty(sums, rules, scale)
         ctx.save_for_backward(sums, rules, gradient)
         ctx.scale = scale

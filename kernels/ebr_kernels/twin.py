@@ -26,7 +26,9 @@ def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Te
     return y, parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
 
 
-def backward(saved: Tensor, mask: Tensor | None, grad_y: Tensor | None, grad_sums: Tensor, job: Job) -> Tensor:
+def backward(
+    saved: Tensor, mask: Tensor | None, grad_y: Tensor | None, grad_sums: Tensor, job: Job
+) -> Tensor:
     """The gradient of `z`. `saved` is the output if `job.saves_output`, else `z`."""
     shape = [-1 if dim == job.neuron_dim else 1 for dim in range(saved.ndim)]
     positive, negative, push = grad_sums.reshape(3, *shape).unbind()

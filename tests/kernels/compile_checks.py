@@ -15,7 +15,11 @@ for row in report(arch, quick=True):
     assert row["spill_bytes"] == 0, row
     assert row["load_bytes"] == 16 or "strided" in row["kernel"] or row["kernel"] == "penalty", row
 
-for dim, shape_of in [(2, lambda b, t: (b, t, 64)), (1, lambda b, t: (b, 64, t + 1)), (1, lambda b, t: (b, 8, 8, 8))]:
+for dim, shape_of in [
+    (2, lambda b, t: (b, t, 64)),
+    (1, lambda b, t: (b, 64, t + 1)),
+    (1, lambda b, t: (b, 8, 8, 8)),
+]:
     with compiling(arch) as kernels:
         for batch, length in [(1, 1), (1, 16), (2, 1), (16, 15), (33, 128), (7, 9)]:
             forward_and_backward(torch.empty(shape_of(batch, length)), Job(dim, Squash(), Activation("relu")))

@@ -27,7 +27,13 @@ def fused(z, activation, backend, dim=-1, mask=None):
 
 def unfused(z, activation, dim=-1, mask=None):
     evidence = "sigmoid" if activation.name == "sigmoid" else "tanh"
-    options = {"strength": 30.0, "threshold_fraction": 0.2, "neuron_dim": dim, "mask": mask, "evidence": evidence}
+    options = {
+        "strength": 30.0,
+        "threshold_fraction": 0.2,
+        "neuron_dim": dim,
+        "mask": mask,
+        "evidence": evidence,
+    }
     return ACTIVATIONS[activation](z), reference_penalty(z, **options)
 
 
@@ -93,7 +99,9 @@ def test_strided_incoming_gradients(consume, memory_format, backend):
 def test_saves_one_tensor_that_already_exists(activation, backend):
     z = torch.randn(64, 16, device=DEVICE, requires_grad=True)
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: z):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.data_ptr()), lambda _: z
+    ):
         y, _ = activate_with_sums(z, 1, activation, backend=backend)
     assert saved == [(y if activation.name in ("tanh", "sigmoid") else z).data_ptr()]
 

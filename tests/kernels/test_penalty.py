@@ -46,7 +46,13 @@ def test_matches_the_authors_layer(case, backend):
 @pytest.mark.parametrize("revive", [True, False])
 def test_every_rule_matches_float64(evidence, mode, revive, backend):
     z = lopsided(70, 13)
-    check((-z.square()).exp() if evidence == "radial" else z, backend, evidence=evidence, mode=mode, revive=revive)
+    check(
+        (-z.square()).exp() if evidence == "radial" else z,
+        backend,
+        evidence=evidence,
+        mode=mode,
+        revive=revive,
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -95,7 +101,11 @@ def test_sums_and_their_gradients(backend):
 @pytest.mark.parametrize("evidence", EVIDENCE)
 @pytest.mark.parametrize("mode", ["softmin", "min"])
 def test_gradcheck_to_second_order(evidence, mode):
-    z = torch.rand(9, 3, dtype=torch.float64) if evidence == "radial" else torch.randn(9, 3, dtype=torch.float64)
+    z = (
+        torch.rand(9, 3, dtype=torch.float64)
+        if evidence == "radial"
+        else torch.randn(9, 3, dtype=torch.float64)
+    )
 
     def penalty(z):
         return evidence_penalty(z, threshold=4.3, strength=1.0, mode=mode, revive=False, evidence=evidence)
@@ -120,7 +130,11 @@ def test_tiny_pre_activations_keep_their_side(backend):
 
 @pytest.mark.parametrize(
     ("rule", "threshold"),
-    [({"num_classes": 4}, 5.0), ({"class_counts": torch.tensor([60, 10, 30])}, 2.0), ({"threshold_fraction": 0.2}, 40)],
+    [
+        ({"num_classes": 4}, 5.0),
+        ({"class_counts": torch.tensor([60, 10, 30])}, 2.0),
+        ({"threshold_fraction": 0.2}, 40),
+    ],
 )
 def test_threshold_rules(rule, threshold):
     z = lopsided(200, 9)
@@ -158,4 +172,6 @@ def test_compiles_as_one_graph():
     z = lopsided(40, 8)
     compiled = torch.compile(evidence_penalty, fullgraph=True, backend="aot_eager")
     options = {"threshold_fraction": 0.1, "strength": 2.0}
-    assert_near(value_and_gradient(compiled, z, **options)[1], value_and_gradient(reference_penalty, z, **options)[1])
+    assert_near(
+        value_and_gradient(compiled, z, **options)[1], value_and_gradient(reference_penalty, z, **options)[1]
+    )

@@ -39,11 +39,13 @@ def test_more_elements_than_int32():
     z[-1] = -30
     y, sums = activate_with_sums(z, 1, Activation("tanh"))
     assert (y[-1] == -1).all()
-    assert (sums.T == torch.tensor([2**19, 1, 2**19 + 1], device=DEVICE)).all()
+    assert (torch.tensor([2**19, 1, 2**19 + 1], device=DEVICE) == sums.T).all()
 
 
 def test_half_precision_sums_pass_65504(backend):
-    positive, _ = evidence_sums(torch.full((70_000, 1), 30.0, dtype=torch.float16, device=DEVICE), backend=backend)
+    positive, _ = evidence_sums(
+        torch.full((70_000, 1), 30.0, dtype=torch.float16, device=DEVICE), backend=backend
+    )
     assert positive.item() == 70_000
 
 
@@ -63,7 +65,9 @@ def test_masked_rows_may_hold_anything(backend):
     z[3], z[4] = torch.nan, torch.inf
     mask = z.isfinite().all(1)
     actual = value_and_gradient(evidence_penalty, z, mask=mask, backend=backend, **OPTIONS)
-    for ours, theirs in zip(actual, value_and_gradient(reference_penalty, z, mask=mask, **OPTIONS), strict=True):
+    for ours, theirs in zip(
+        actual, value_and_gradient(reference_penalty, z, mask=mask, **OPTIONS), strict=True
+    ):
         assert_near(ours, theirs)
 
 
@@ -132,7 +136,9 @@ def test_concurrent_streams():
         with torch.cuda.stream(torch.cuda.Stream()):
             results.append([evidence_penalty(z) for _ in range(10)])
     torch.cuda.synchronize()
-    assert all(torch.equal(value, want) for values, want in zip(results, expected, strict=True) for value in values)
+    assert all(
+        torch.equal(value, want) for values, want in zip(results, expected, strict=True) for value in values
+    )
 
 
 @needs_gpu

@@ -78,7 +78,9 @@ class Net(Steps, pl.LightningModule):
 
 def dataset(rows=56):
     generator = torch.Generator().manual_seed(1)
-    return TensorDataset(torch.randn(rows, 6, generator=generator), torch.randint(3, (rows,), generator=generator))
+    return TensorDataset(
+        torch.randn(rows, 6, generator=generator), torch.randint(3, (rows,), generator=generator)
+    )
 
 
 def loader(rows=56, batch_size=16):
@@ -87,7 +89,9 @@ def loader(rows=56, batch_size=16):
 
 
 def make_trainer(package=pl, **arguments):
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     return package.Trainer(**{"accelerator": "cpu", "max_epochs": 2, **quiet, **arguments})
 
 

@@ -204,7 +204,9 @@ def tune_then_fit(trainer, module):
 
 
 def fit_compiled(trainer, module):
-    fit(trainer, module if module.hand_written else torch.compile(module, backend="aot_eager", fullgraph=True))
+    fit(
+        trainer, module if module.hand_written else torch.compile(module, backend="aot_eager", fullgraph=True)
+    )
 
 
 def fit_compiled_blocks(trainer, module):
@@ -266,6 +268,7 @@ COMPILED = {
     "compiled": Case(run=fit_compiled),
     "compiled blocks": Case(run=fit_compiled_blocks),
     "compiled checkpointing": Case(Checkpointed, run=fit_compiled),
+    "compiled checkpointed function": Case(CheckpointedFunction, run=fit_compiled),
     "compiled teacher": Case(Teacher, run=fit_compiled),
 }
 
@@ -278,7 +281,9 @@ def train(case, interface, directory):
     return module
 
 
-@pytest.mark.parametrize(("interface", "layer_size"), [("callback", "small"), ("callback", "large"), ("mixin", "small")])
+@pytest.mark.parametrize(
+    ("interface", "layer_size"), [("callback", "small"), ("callback", "large"), ("mixin", "small")]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_matches_a_hand_written_loss(name, interface, layer_size, tmp_path, monkeypatch):
     if name == "triton":
@@ -289,7 +294,9 @@ def test_matches_a_hand_written_loss(name, interface, layer_size, tmp_path, monk
     assert_same_weights(train(case, interface, tmp_path), train(case, "hand", tmp_path), case.tolerance)
 
 
-@pytest.mark.parametrize(("name", "interface"), [*((name, "callback") for name in COMPILED), ("compiled", "mixin")])
+@pytest.mark.parametrize(
+    ("name", "interface"), [*((name, "callback") for name in COMPILED), ("compiled", "mixin")]
+)
 def test_compiled_models_match_too(name, interface, tmp_path):
     torch.compiler.reset()
     assert_same_weights(*(train(COMPILED[name], each, tmp_path) for each in (interface, "hand")))

@@ -28,7 +28,9 @@ def tanh(x: tl.tensor, HARDWARE_TANH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(z: tl.tensor, negative_slope: tl.tensor, NAME: tl.constexpr, HARDWARE_TANH: tl.constexpr) -> tl.tensor:
+def activate(
+    z: tl.tensor, negative_slope: tl.tensor, NAME: tl.constexpr, HARDWARE_TANH: tl.constexpr
+) -> tl.tensor:
     if NAME == "tanh":
         y = tanh(z, HARDWARE_TANH)
     elif NAME == "sigmoid":

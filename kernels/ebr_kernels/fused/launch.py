@@ -28,7 +28,9 @@ def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Te
     return y, partial.sum(0)
 
 
-def backward(saved: Tensor, mask: Tensor | None, grad_y: Tensor | None, grad_sums: Tensor, job: Job) -> Tensor:
+def backward(
+    saved: Tensor, mask: Tensor | None, grad_y: Tensor | None, grad_sums: Tensor, job: Job
+) -> Tensor:
     saved = addressable(saved, job.neuron_dim)
     grad_y = None if grad_y is None else addressable(grad_y, job.neuron_dim)
     grad_z = addressable(torch.empty_like(saved), job.neuron_dim)
@@ -39,7 +41,15 @@ def backward(saved: Tensor, mask: Tensor | None, grad_y: Tensor | None, grad_sum
 
 def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     value, shortfall, gradient = sums.new_empty(()), sums.new_empty(()), sums.new_empty(sums.shape)
-    arguments = (sums.contiguous(), rules.contiguous(), value, shortfall, gradient, sums.shape[1], float(scale))
+    arguments = (
+        sums.contiguous(),
+        rules.contiguous(),
+        value,
+        shortfall,
+        gradient,
+        sums.shape[1],
+        float(scale),
+    )
     start(penalty_from_sums, (1,), *arguments, BLOCK=1024, num_warps=16)
     return value, shortfall, gradient
 

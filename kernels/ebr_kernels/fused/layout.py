@@ -44,11 +44,15 @@ def plan_for(neuron_dim: int, *tensors: Tensor) -> Plan:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(shape: torch.Size, all_strides: tuple[tuple[int, ...], ...], neuron_dim: int, itemsize: int, device: int) -> Plan:
+def _plan(
+    shape: torch.Size, all_strides: tuple[tuple[int, ...], ...], neuron_dim: int, itemsize: int, device: int
+) -> Plan:
     outer, inner = (math.prod(shape[dim] for dim in dims) for dims in _row_dims(len(shape), neuron_dim))
     rows, neurons = outer * inner, shape[neuron_dim]
     if rows > MAX_ROWS:
-        raise ValueError(f"The Triton kernels take up to {MAX_ROWS:,} rows a call, not {rows:,}. Split the batch.")
+        raise ValueError(
+            f"The Triton kernels take up to {MAX_ROWS:,} rows a call, not {rows:,}. Split the batch."
+        )
     strides = [found for each in all_strides if (found := _collapse(shape, each, neuron_dim))]
 
     # Nothing that is compiled in may depend on the batch size or on a sequence length.
@@ -62,7 +66,9 @@ def _plan(shape: torch.Size, all_strides: tuple[tuple[int, ...], ...], neuron_di
     elif all(i == 1 for _, _, i in strides):
         layout = "planes"
         is_sequence = len(shape) == 3
-        align = 1 if is_sequence else math.gcd(8, inner, *(stride for o, n, _ in strides for stride in (o, n)))
+        align = (
+            1 if is_sequence else math.gcd(8, inner, *(stride for o, n, _ in strides for stride in (o, n)))
+        )
         block_neurons = 8 if align == 1 else 2
     else:
         layout, align, block_neurons = "strided", 1, 32

@@ -83,7 +83,9 @@ def offsets(
         inner = assume_multiple(inner, ALIGN)
         row_offset = row // inner * outer_stride + row % inner
     else:
-        row_offset = row // inner * outer_stride + row % inner * assume_multiple(inner_stride.to(tl.int64), ALIGN)
+        row_offset = row // inner * outer_stride + row % inner * assume_multiple(
+            inner_stride.to(tl.int64), ALIGN
+        )
     if LAYOUT == "planes" or LAYOUT == "strided":
         neuron = neuron * assume_multiple(neuron_stride.to(tl.int64), ALIGN)
     return row_offset[:, None] + neuron[None, :]
