@@ -7,7 +7,7 @@ The structures (`kfac`, `diagonal`, `full`) add them up, and `estimate` runs the
 
 from ebr_lightning.fisher.batch import Batch
 from ebr_lightning.fisher.diagonal import squared_gradients, squared_norms
-from ebr_lightning.fisher.estimate import fisher_norms, fisher_sums, left_out
+from ebr_lightning.fisher.estimate import diagonal_factors, fisher_norms, fisher_sums, left_out
 from ebr_lightning.fisher.layer import Layer, rule_for
 from ebr_lightning.fisher.likelihoods import LIKELIHOODS, Likelihood
 from ebr_lightning.fisher.options import FisherOptions
@@ -20,6 +20,7 @@ __all__ = [
     "Layer",
     "Likelihood",
     "Recording",
+    "diagonal_factors",
     "fisher_norms",
     "fisher_sums",
     "left_out",

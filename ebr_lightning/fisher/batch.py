@@ -1,5 +1,6 @@
 """A batch as users hand it over: a tensor, a tuple or a Hugging Face dict, with targets and padding."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -31,7 +32,8 @@ class Batch:
             raise TypeError(
                 f"inputs must be a batched tensor, or a tuple or dict with one; got {type(inputs)}."
             )
-        samples = next((size for size in sizes if size != 1), 1)  # An argument of size 1 may be broadcast.
+        # Keyword arguments come in any order, and one of size 1 may be broadcast.
+        samples = sizes[0] if args else next((size for size in sizes if size != 1), 1)
         for name, tensor in {"targets": targets, "mask": mask}.items():
             if tensor is not None and tensor.shape[:1] != (samples,):
                 raise ValueError(
@@ -48,12 +50,13 @@ class Batch:
         return type(self)(*tree_map_only(Tensor, change, fields), self.samples)  # type: ignore[call-arg]
 
     def take(self, indices: range | list[int]) -> Self:
-        """A copy of some samples. Copies are ordinary tensors even if the originals come from inference mode."""
         index = slice(indices.start, indices.stop) if isinstance(indices, range) else indices
-        taken = self.map(lambda t: (t[index] if t.shape[:1] == (self.samples,) else t).detach().clone())
+        taken = self.map(lambda t: (t[index] if t.shape[:1] == (self.samples,) else t).detach())
         return replace(taken, samples=len(indices))
 
     def split(self, size: int) -> Iterator[Self]:
+        """Pieces of nearly equal size, at most `size`."""
+        size = math.ceil(self.samples / math.ceil(self.samples / size)) if self.samples else 1
         return (
             self.take(range(self.samples)[start : start + size]) for start in range(0, self.samples, size)
         )
@@ -94,8 +97,8 @@ class Batch:
                 counted = self.targets != IGNORED_TARGET
                 if torch.equal(self.targets[counted], tokens[counted]) and counted[:, -1].any():
                     raise ValueError(
-                        "The targets repeat the input tokens, but this model predicts the next one. Pass them as "
-                        "inputs['labels'], which are shifted as in the model's own loss."
+                        "The targets repeat the input tokens, but this model predicts the next one. "
+                        "Pass them as inputs['labels'], which are shifted as in the model's own loss."
                     )
             return self.targets
         labels = self.kwargs["labels"]
@@ -111,7 +114,7 @@ def logits_of(returned: Any) -> Tensor:
     )
     if not isinstance(logits, Tensor):
         raise TypeError(
-            f"The model must return a tensor, or something with `logits`, but returned {type(returned).__name__}. "
-            "Wrap it in a module that picks the output."
+            f"The model must return a tensor, or something with `logits`, but returned "
+            f"{type(returned).__name__}. Wrap it in a module that picks the output."
         )
     return logits

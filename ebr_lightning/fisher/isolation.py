@@ -8,12 +8,23 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from ebr_lightning.tracing import paused
+
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP and `torch.compile`. DDP would wait for a backward pass that never comes."""
+    """The model inside DDP, Fabric and `torch.compile`. DDP would wait for a backward pass in vain."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+    for key in ("_original_module", "_orig_mod"):
+        if (inner := model._modules.get(key)) is not None:
+            return unwrapped(inner)
+    for module in model.modules():
+        sharded = any(hasattr(parameter, "device_mesh") for parameter in module.parameters(recurse=False))
+        if sharded or "_fsdp_wrapped_module" in module._modules:
+            raise ValueError(
+                "The Fisher information of a sharded model is not supported. Measure a whole copy."
+            )
+    return model
 
 
 @contextmanager
@@ -22,6 +33,7 @@ def isolated(model: nn.Module, device: torch.device, seed: int, dropout: bool) -
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(paused())
         stack.enter_context(_own_random_numbers(device, seed))
         stack.enter_context(_scratch_state(model, dropout))
         # Autocast's cache would mix up this pass's casts of the weights with those of the surrounding step.
@@ -46,13 +58,13 @@ def _own_random_numbers(device: torch.device, seed: int) -> Iterator[None]:
 
 @contextmanager
 def _scratch_state(model: nn.Module, dropout: bool) -> Iterator[None]:
-    """Set the mode, and swap in copies of the tensors that a forward pass may change or autograd may refuse."""
+    """Set the mode, and swap in copies of tensors that the model may change or autograd may refuse."""
     modules = dict(model.named_modules())
     for name, module in modules.items():
         if isinstance(module, _BatchNorm) and module.running_mean is None:
             raise ValueError(
-                f"Layer {name!r} always normalises by the batch's statistics (track_running_stats=False), so a "
-                "sample has no gradient of its own and the Fisher information is not defined."
+                f"Layer {name!r} always normalises by the batch's statistics (track_running_stats=False), "
+                "so a sample has no gradient of its own and the Fisher information is not defined."
             )
     renormalised = {
         m.weight for m in modules.values() if isinstance(m, nn.Embedding) and m.max_norm is not None

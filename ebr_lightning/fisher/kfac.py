@@ -1,7 +1,7 @@
 """K-FAC: each layer's block is A (x) G, with A = sum a a^T / (N T) and G = sum g g^T / N.
 
-The bias is a last column of ones in `a`. A grouped convolution has a block for each group, an embedding's A is
-diagonal by nature, and a normalisation layer's block is its exact diagonal.
+The bias is a last column of ones in `a`. A grouped convolution has a block for each group, an embedding's A
+is diagonal by nature, and a normalisation layer's block is its exact diagonal.
 """
 
 from collections.abc import Mapping
@@ -48,6 +48,7 @@ class Kfac(Structure):
         for layer in factored:
             rows = _rows(layer.a)
             self._add_inputs(layer, rows[:, ~padding[layer]] if layer in padding else rows)
+            del layer.a  # A convolution's patches are many times the size of its input.
 
     def _add_inputs(self, layer: Layer, rows: Tensor) -> None:
         self.add_to(f"rows/{layer.name}", torch.full((), rows.shape[1], device=rows.device))
@@ -66,6 +67,7 @@ class Kfac(Structure):
             diagonal = self.slot(key, (groups, size + ones), rows)
             diagonal[:, :size] += rows.square().sum(1)
             diagonal[:, size:] += count
+            self.note(f"diagonal_factor/{key.partition('/')[2]}", rows.device)
             return
         factor = self.slot(key, (groups, size + ones, size + ones), rows)
         add_gram_(factor[:, :size, :size], rows)

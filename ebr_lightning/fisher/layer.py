@@ -20,7 +20,7 @@ _ELEMENTS_AT_ONCE = 2**24
 
 @dataclass
 class Call:
-    """One call of a module. `output` is its place in the graph, which an in-place activation does not move."""
+    """One call of a module. `output` is its place in the graph, which in-place ReLU does not move."""
 
     module: nn.Module
     input: Tensor
@@ -85,7 +85,7 @@ class Layer(ABC):
 
 
 def summed_squares(uses: Sequence[tuple[Layer, str, Tensor]]) -> Tensor:
-    """`Layer.squares` for a parameter with any number of uses, each a (layer, role, g), as tied weights have."""
+    """`Layer.squares` for a tied parameter, which has several uses, each a (layer, role, g)."""
     first, first_role, _ = uses[0]
     return total(
         total(layer.per_example(role, g, part) for layer, role, g in uses).square().sum(0)

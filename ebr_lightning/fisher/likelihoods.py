@@ -35,7 +35,7 @@ class Likelihood(ABC):
     def root(self, noise: Tensor) -> Tensor:
         """`S @ noise`, where `S S^T` is the Fisher of the outputs.
 
-        White noise gives an estimate of the Fisher that is unbiased in value and, unlike `sample`, in gradient.
+        White noise estimates the Fisher without bias in value and, unlike `sample`, in gradient.
         """
 
     @abstractmethod

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ebr_lightning.fisher import onednn
+
 _EIGENSOLVER_SIZE = 128
 _LANCZOS_STEPS = 256
 
@@ -19,8 +21,11 @@ class Norms(NamedTuple):
 
 
 def add_gram_(upper: Tensor, rows: Tensor) -> None:
-    """Add `rows^T rows` to (G, D, D) matrices, for rows (G, R, D). What lies below the diagonal is undefined."""
+    """Add `rows^T rows` to (G, D, D) matrices, for rows (G, R, D). The lower triangle is undefined."""
     size = rows.shape[-1]
+    if len(rows) == 1 and onednn.suits(rows, size):
+        onednn.add_gram_(upper[0], rows[0])
+        return
     # Strips skip nearly half of the products; a GPU prefers few launches.
     strip = max(48, size // 128 * 16) if rows.is_cpu else 2048
     for start in range(0, size, strip):
@@ -43,7 +48,7 @@ def symmetric(upper: Tensor) -> Tensor:
 
 def diagonal_norms(diagonal: Tensor) -> Norms:
     largest = diagonal.max().item()
-    if not largest > 0:
+    if not largest > torch.finfo(diagonal.dtype).tiny:
         return Norms(largest, largest, largest)
     scaled = diagonal / largest
     return Norms(largest * scaled.sum().item(), largest * scaled.square().sum().sqrt().item(), largest)
@@ -52,14 +57,14 @@ def diagonal_norms(diagonal: Tensor) -> Norms:
 def gram_norms(upper: Tensor) -> Norms:
     """Norms of one positive semidefinite matrix, given its upper triangle."""
     trace = upper.diagonal().sum().item()
-    if not 0 < trace < math.inf:
+    if not torch.finfo(upper.dtype).tiny < trace < math.inf:
         return Norms(trace, trace, trace)
     scaled = symmetric(upper).div_(trace)
     return Norms(trace, trace * scaled.norm(dim=1).norm().item(), trace * _top_eigenvalue(scaled))
 
 
 def _top_eigenvalue(matrix: Tensor) -> float:
-    """By Lanczos iteration, which takes tens of matrix-vector products where `eigvalsh` would take minutes."""
+    """By Lanczos iteration, which takes tens of matrix-vector products and no decomposition."""
     size = len(matrix)
     if size <= _EIGENSOLVER_SIZE:
         return torch.linalg.eigvalsh(matrix.cpu().double())[-1].item()

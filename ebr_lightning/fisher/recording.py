@@ -21,12 +21,11 @@ NO_GRADIENT = "its layer runs without gradients"
 
 def measurable(module: nn.Module) -> dict[str, nn.Parameter]:
     """The module's own parameters that a rule covers, by role."""
-    if find_rule(module) is None:
+    own = module._parameters
+    # A weight or bias that is computed, as by weight_norm or pruning, is not the parameter.
+    if find_rule(module) is None or "weight" not in own or ("bias" not in own and hasattr(module, "bias")):
         return {}
-    own = module.named_parameters(recurse=False)
-    return {
-        role: parameter for role, parameter in own if role in ("weight", "bias") and parameter.requires_grad
-    }
+    return {role: p for role in ("weight", "bias") if (p := own.get(role)) is not None and p.requires_grad}
 
 
 class Recording:
@@ -102,7 +101,7 @@ class Recording:
                 self.layers.append(rule(name, kept, calls, self.samples))
 
     def _walk_graph(self) -> set[Node]:
-        """Walk back from the outputs, jumping over recorded calls. A parameter met on the way has another use."""
+        """Walk back from the outputs, over recorded calls. A parameter met on the way has another use."""
         covered = {parameter for module in self._modules for parameter in measurable(module).values()}
         reached: set[Node] = set()
         pending = [self.outputs.grad_fn]
@@ -112,12 +111,7 @@ class Recording:
                 continue
             reached.add(node)
             if node in self._calls:
-                call, source, _ = self._calls[node]
-                pending.append(source)
-                # A weight that is computed, as by weight_norm, leads to parameters of its own.
-                if "weight" not in call.module._parameters or "bias" not in call.module._parameters:
-                    hidden = set(call.module.parameters()) - covered
-                    self.left_out.update({self.names[p]: NO_RULE for p in hidden if p.requires_grad})
+                pending.append(self._calls[node][1])
             elif (parameter := getattr(node, "variable", None)) in self.names:
                 self.left_out[self.names[parameter]] = USED_OUTSIDE if parameter in covered else NO_RULE
             else:
@@ -135,7 +129,7 @@ class Recording:
         return [(layer, layer.g([next(gradients) for _ in layer.calls])) for layer in self.layers]
 
     def separates_samples(self, inputs: list[Tensor]) -> bool:
-        """Whether each layer's rows are the samples in order. Where shapes leave doubt, a backward pass tells.
+        """Whether each layer's rows are the samples in order. If in doubt, a backward pass tells.
 
         It is not so for sequence-first layers, routed experts or a table shared by the batch. Such a model's
         gradients are right only in recordings of one sample.

@@ -1,5 +1,6 @@
 """One small rule for each type of layer. `layer.py` explains the shapes."""
 
+import itertools
 from abc import abstractmethod
 from functools import cached_property
 from typing import Any
@@ -94,7 +95,6 @@ class Convolution(Affine):
         return output_shape[: -len(module.kernel_size) - 1]
 
     def arrange_input(self, module: Any, input: Tensor) -> Tensor:
-        dimensions = len(module.kernel_size)
         mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
         padded = functional.pad(self._batched(input), module._reversed_padding_repeated_twice, mode)
         patches = padded.movedim(1, -1).contiguous().unflatten(-1, (module.groups, -1))
@@ -102,7 +102,10 @@ class Convolution(Affine):
         for axis, (size, stride, dilation) in enumerate(windows, start=1):
             patches = patches.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
         groups, inputs, _ = self.sizes(module)
-        return patches.movedim(-dimensions - 1, -1).reshape(self.samples, -1, groups, inputs).transpose(1, 2)
+        offsets = itertools.product(*map(range, module.kernel_size))
+        shifted = [patches[(..., *offset)] for offset in offsets]
+        rows = shifted[0] if len(shifted) == 1 else torch.cat(shifted, dim=-1)
+        return rows.reshape(self.samples, -1, groups, inputs).transpose(1, 2)
 
     def arrange_gradient(self, gradient: Tensor) -> Tensor:
         return _channel_rows(self._batched(gradient), self.samples, self.module.groups)

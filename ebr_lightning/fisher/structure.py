@@ -1,4 +1,4 @@
-"""What the structures share: sums that add up over batches and ranks, and are turned into norms at the end."""
+"""What the structures share: sums that add up over batches and ranks, and become norms at the end."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -46,13 +46,17 @@ class Structure(ABC):
     def add_to(self, key: str, term: Tensor) -> None:
         self.slot(key, term.shape, term).add_(term)
 
+    def note(self, key: str, device: torch.device) -> None:
+        """Keep a fact as a key of the sums, so that it is saved, merged and reset with them."""
+        self.sums[key] = torch.ones((), dtype=torch.long, device=device)
+
     def refuse_if_large(self, model: nn.Module, elements: int, what: str, instead: str) -> None:
         double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
         gigabytes = elements * (8 if double else 4) / 1e9
         if gigabytes > self.options.max_gigabytes:
             raise ValueError(
-                f"{what} would take {gigabytes:,.1f} GB, more than max_gigabytes={self.options.max_gigabytes}. "
-                f"Use {instead}."
+                f"{what} would take {gigabytes:,.1f} GB, more than "
+                f"max_gigabytes={self.options.max_gigabytes}. Use {instead}."
             )
 
 

@@ -32,18 +32,22 @@ class AdditiveMetric(Metric):
         self._sums_persist = False
 
     def accumulate(self, terms: Mapping[str, Tensor]) -> None:
-        """Add all of `terms` or, on an error, none. A new name keeps its tensor, so do not change it later."""
+        """Add all of `terms` or, on an error, none. The tensors are taken over: do not use them again."""
         for name, term in terms.items():
             if name in self.sums:
                 _require_same_shape(name, self.sums[name].shape, term.shape)
-        # Never in place: a sum may come from inference mode, or be shared with a saved state.
+        # The new term takes the total, as the old sum may be part of a saved state.
         self.sums = dict(self.sums)
         for name, term in terms.items():
             term = term.detach()
-            self.sums[name] = self.sums[name].to(term.device) + term if name in self.sums else term
+            if name in self.sums:
+                earlier = self.sums[name].to(term.device)
+                in_place = term.dtype == earlier.dtype and not term.is_inference()
+                term = term.add_(earlier) if in_place else term + earlier
+            self.sums[name] = term
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Add a batch and return the value of that batch alone. A batch that fails leaves the sums as they were."""
+        """Add a batch and return the value of that batch alone. A batch that fails loses nothing."""
         earlier, self.sums = self.sums, {}
         self._to_sync = self.dist_sync_on_step
         try:
@@ -60,7 +64,7 @@ class AdditiveMetric(Metric):
         self.sums = {}
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
-        """Plot `val`, a result or a sequence of results, by default `compute()`. Returns the figure and axes."""
+        """Plot a result or a sequence of results, by default `compute()`. Returns the figure and axes."""
         return self._plot(val, ax)
 
     @property
@@ -71,7 +75,7 @@ class AdditiveMetric(Metric):
         self._sums_persist = mode
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
-        self.accumulate(incoming_state)
+        self.accumulate({name: value.clone() for name, value in incoming_state.items()})
         self._update_count += bool(incoming_state)
 
     def _copy_state_dict(self) -> dict[str, Any]:
@@ -115,7 +119,7 @@ class AdditiveMetric(Metric):
         if keys := [key for key in state_dict if key.startswith(start)]:
             self.reset()
             self._reduce_states(
-                {key.removeprefix(start): state_dict.pop(key).to(self.device, copy=True) for key in keys}
+                {key.removeprefix(start): state_dict.pop(key).to(self.device) for key in keys}
             )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

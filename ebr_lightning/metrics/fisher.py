@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ebr_lightning.fisher import Batch, FisherOptions, fisher_norms, fisher_sums, left_out
+from ebr_lightning.fisher import Batch, FisherOptions, diagonal_factors, fisher_norms, fisher_sums, left_out
 from ebr_lightning.fisher.recording import FROZEN
 from ebr_lightning.metrics.base import AdditiveMetric
 
@@ -15,8 +15,8 @@ from ebr_lightning.metrics.base import AdditiveMetric
 class FisherInformation(AdditiveMetric):
     """Trace, Frobenius norm and top eigenvalue of the Fisher matrix, averaged over samples since `reset()`.
 
-    The model is measured in eval mode. Its gradients, statistics and mode and the random number generators are
-    left as they were. Keyword arguments are the fields of `FisherOptions` and those of `torchmetrics.Metric`.
+    The model is measured in eval mode. Its gradients, statistics and mode and the random number generators
+    are left as they were. Keyword arguments are the fields of `FisherOptions` and those of any `Metric`.
 
     Example:
         >>> import torch
@@ -68,6 +68,11 @@ class FisherInformation(AdditiveMetric):
     def left_out(self) -> dict[str, str]:
         """Each parameter that this rank's batches did not cover, with the reason."""
         return left_out(self.sums)
+
+    @property
+    def diagonal_factors(self) -> list[str]:
+        """The layers with a Kronecker factor wider than `max_factor_size`. Their trace is not affected."""
+        return diagonal_factors(self.sums)
 
 
 def fisher_information(

@@ -67,7 +67,8 @@ def _with_frozen(*names):
     return model
 
 
-# Name: the model, and one sample's shape or, for tokens, (vocabulary, length) in a list. Batches hold 4 samples.
+# Name: the model, and one sample's shape or, for tokens, [vocabulary, length].
+# Lengths of 4, the size of a batch, make layouts ambiguous on purpose.
 CASES = {
     "mlp": (mlp, (5,)),
     "cnn": (cnn, (2, 6, 6)),

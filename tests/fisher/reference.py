@@ -11,7 +11,7 @@ def logits(model, inputs):
 
 
 def output_fisher(outputs, likelihood, targets=None):
-    """The Fisher of one sample's flattened outputs: the Hessian of its loss, or its gradient's outer square."""
+    """The Fisher of one sample's outputs: the Hessian of its loss, or its gradient's outer square."""
     outputs = outputs.detach()
 
     def loss(z, y):

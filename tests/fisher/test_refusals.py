@@ -1,0 +1,107 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ebr_lightning.metrics import FisherInformation
+from ebr_lightning.metrics.functional import fisher_information
+from tests.fisher.models import Net
+from tests.fisher.reference import assert_same, dense_fisher, norms
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_every_parameter_left_out_is_named_and_the_rest_is_right():
+    def wiring(m, x):
+        hidden = m.normed(m.doubled(m.slope(m.frozen(m.first(x)))))
+        return m.head(m.reused(hidden) @ m.reused.weight)
+
+    layers = {name: nn.Linear(3, 3) for name in ("first", "frozen", "reused", "head", "unused")}
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+    model = Net(wiring, slope=nn.PReLU(), doubled=Doubled(3, 3), normed=normed, **layers).double()
+    model.frozen.requires_grad_(False)
+    x, metric = torch.randn(4, 3, dtype=torch.float64), FisherInformation("full", "exact")
+    with pytest.warns(UserWarning, match=r"slope\.weight \(no rule") as caught:
+        metric.update(model, x)
+    metric.update(model, x)
+    assert len(caught) == 1
+    no_rule = [
+        name for name, _ in model.named_parameters() if name.startswith(("slope", "doubled", "normed"))
+    ]
+    assert metric.left_out == {
+        "frozen.weight": "frozen",
+        "frozen.bias": "frozen",
+        "reused.weight": "used outside its layer",
+        **dict.fromkeys(no_rule, "no rule for its layer"),
+    }
+    assert_same(metric.compute(), norms(dense_fisher(model, x, skip=metric.left_out)[0]))
+
+
+@pytest.mark.parametrize("structure", ["kfac", "full"])
+def test_checkpointed_layers_are_measured(structure):
+    layers = {"body": nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True)), "head": nn.Linear(3, 2)}
+    plain = Net(lambda m, x: m.head(m.body(x)), **layers)
+    saving = Net(lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=False)), **layers)
+    x = torch.randn(4, 2, 3)
+    assert_same(*(fisher_information(model, x, structure=structure) for model in (saving, plain)))
+
+
+def test_layers_run_without_gradients_are_named():
+    model = Net(lambda m, x: m.head(torch.no_grad()(m.body)(x)), body=nn.Linear(3, 3), head=nn.Linear(3, 2))
+    with pytest.warns(UserWarning, match=r"body\.weight \(its layer runs without gradients"):
+        fisher_information(model, torch.randn(4, 3))
+
+
+@pytest.mark.parametrize(
+    ("structure", "instead"), [("full", "structure='kfac'"), ("kfac", "structure='diagonal'")]
+)
+def test_too_large_is_refused_before_the_model_runs(structure, instead):
+    model = Net(pytest.fail, body=nn.Sequential(*(nn.Linear(8000, 8000, device="meta") for _ in range(8))))
+    with pytest.raises(ValueError, match=f"GB.*{instead}"):
+        fisher_information(model, torch.ones(1, 8000), structure=structure)
+
+
+def _overwrites_input(m, x):
+    return x.add_(m.layer(x))
+
+
+LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "options", "message"),
+    [
+        (nn.Linear(3, 50_000), X, {"fisher_type": "exact"}, "49,999 backward passes.*fisher_type='mc'"),
+        (LINEAR, X, {"structure": "block"}, "structure must be one of"),
+        (LINEAR, X, {"mc_samples": 0}, "mc_samples must be positive"),
+        (LINEAR, X, {"sturcture": "full"}, "sturcture"),
+        (LINEAR, X, {"fisher_type": "empirical"}, "needs targets"),
+        (LINEAR, X, {"targets": torch.zeros(3)}, "4 samples, but targets"),
+        (
+            LINEAR,
+            X,
+            {"fisher_type": "empirical", "likelihood": "gaussian", "targets": X[:, 0]},
+            "do not match",
+        ),
+        (LINEAR, X.view(2, 2, 3), {"mask": torch.ones(2, 5)}, "does not fit"),
+        (LINEAR, X.view(2, 2, 1, 3), {}, "class_dim"),
+        (LINEAR, "text", {}, "inputs must be"),
+        (X, X, {}, "must be the model"),
+        (nn.Linear(3, 1), X, {}, "likelihood='bernoulli'"),
+        (nn.Linear(3, 3).requires_grad_(False), X, {}, "No parameter"),
+        (nn.PReLU(), X, {}, "no parameter that can be measured.*weight"),
+        (nn.Sequential(LINEAR, nn.Softmax(-1)), X, {}, "returns probabilities"),
+        (nn.Sequential(LINEAR, nn.Flatten(0)), X, {}, "first dimension"),
+        (nn.BatchNorm1d(3, track_running_stats=False), X, {}, "batch's statistics"),
+        (Net(lambda m, x: (m.layer(x), x), layer=LINEAR), X, {}, "returned tuple"),
+        (Net(_overwrites_input, layer=LINEAR), X, {}, "'layer' was later changed in place"),
+        (Net(lambda m, x: m.layer(x + 0).flip(0), layer=LINEAR), X, {}, "depend on the rest of its batch"),
+        (LINEAR, X.T, {}, "cannot be multiplied"),
+    ],
+)
+def test_bad_requests_name_their_cause(model, inputs, options, message):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+        fisher_information(model, inputs, **options)
