@@ -1,8 +1,10 @@
 """Evidence-based regularization for PyTorch Lightning."""
 
 from ebr_lightning.functional import evidence_penalty, evidence_sums
+from ebr_lightning.monitors import FisherMonitor, HealthMonitor
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer import EvidenceRegularizer
+from ebr_lightning.report import diagnose, write_report
 from ebr_lightning.tracing import paused, register_activation
 from ebr_lightning.trainer.callback import EBRCallback
 from ebr_lightning.trainer.mixin import EBRMixin
@@ -11,9 +13,13 @@ __all__ = [
     "EBRCallback",
     "EBRMixin",
     "EvidenceRegularizer",
+    "FisherMonitor",
+    "HealthMonitor",
     "Options",
+    "diagnose",
     "evidence_penalty",
     "evidence_sums",
     "paused",
     "register_activation",
+    "write_report",
 ]

@@ -20,7 +20,8 @@ class Call:
 
     def __init__(self, site: Site, z: Tensor) -> None:
         self.site = site
-        self.shape = z.shape
+        # A symbolic shape cannot leave a compiled checkpoint, but an empty tensor can carry it out.
+        self._shape = z.new_empty((0, *z.shape)) if is_compiling() else z.shape
         self.sums: Tensor | None = None
         self.z: Tensor | None = None
         self.original: Tensor | None = None
@@ -28,6 +29,10 @@ class Call:
         self.node: Node | None = None
         self.compiled = self.deferred = self.transformed = False
         self.sources_before = 0
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape.shape[1:] if isinstance(self._shape, Tensor) else self._shape
 
     @property
     def width(self) -> int:
@@ -94,12 +99,14 @@ class Recorder(Listener):
             return None
         call = self._current = Call(site, z)
         self._log = call, self._log
-        if not site.selected or not call.width:
+        if not site.selected:
             return None
         if is_compiling():
             call.compiled = True
             if z.requires_grad:
-                call.sums = self._sums(site, z.clone())  # Inductor drops the copy, and fuses the rest
+                # Inductor drops both copies. One guards z from in-place ops; without the other, an autograd
+                # function's output cannot leave a compiled checkpoint.
+                call.sums = self._sums(site, z.clone()).clone()
         elif torch._C._are_functorch_transforms_active():
             call.transformed = True
         elif not torch.is_grad_enabled():

@@ -9,12 +9,13 @@ from torch.nn.modules.conv import _ConvNd
 NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
-def neuron_axis(z: Tensor, source: nn.Module, shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Follows the neurons from the output of `source`, which had `shape` and `strides`, to `z`."""
+def neuron_axis(z: Tensor, source: nn.Module, output: Tensor | None) -> int:
+    """Follows the neurons from the `output` of `source` to `z`. It is None if `z` is inside `source`."""
     if z.ndim <= 2:
         return z.ndim - 1
-    if len(shape) < 2:  # the activation runs inside `source`
+    if output is None or output is z or output.ndim < 2 or output.is_nested:
         return _output_axis(source, z.shape)
+    shape, strides = output.shape, output.stride()
     axis = _output_axis(source, shape)
     same_rank = z.ndim == len(shape)
     if same_rank and z.shape == shape and z.stride() == strides:

@@ -5,7 +5,9 @@ before hooks were added would skip them.
 """
 
 import contextlib
+import copy
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -60,22 +62,27 @@ class Tap:
         self.is_norm = isinstance(self.module, NORMS)
         self.may_activate = _may_activate(self.module)
         self.selected = True
+        self._is_copy = False
         self.mask: Tensor | None = None
         self.inner: Callable[..., Any] = self.module.forward
         self._replaced: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.tracer.run(self, args, kwargs)
+        return self.inner(*args, **kwargs) if self._is_copy else self.tracer.run(self, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tap":
+        """A copy of the model runs its plain forward."""
+        clone = object.__new__(type(self))
+        clone._is_copy = True
+        clone.inner = clone._replaced = copy.deepcopy(self._plain_forward(), memo)
+        return clone
 
     def __reduce__(self) -> tuple:
-        # A copy or pickle of the model gets its plain forward, and loads without this library.
-        if self._replaced is not None:
-            return functools.partial, (self._replaced,)
-        return functools.partial, (type(self.module).forward, self.module)
+        """So does a pickle, which loads without this library."""
+        return functools.partial, (self._plain_forward(),)
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.inner
+    def _plain_forward(self) -> Callable[..., Any]:
+        return self._replaced or functools.partial(type(self.module).forward, self.module)
 
     def parameters(self) -> list[nn.Parameter]:
         return [value for table in self._parameters for value in table.values() if value is not None]
@@ -90,20 +97,26 @@ class Tap:
     def install(self) -> None:
         attributes = self.module.__dict__
         self._replaced, self.inner = attributes.get("forward"), self.module.forward
-        attributes["forward"] = self
+        # torch.compile guards on a callable object's identity but on a method's code, which blocks share.
+        attributes["forward"] = self.__call__
 
     def remove(self) -> None:
         attributes = self.module.__dict__
-        above = attributes.get("forward")
+        above = _tap_behind(attributes.get("forward"))
         if above is not self:  # another tracer came later and is still attached
-            while isinstance(above, Tap) and above.inner is not self:
-                above = above.inner
-            if isinstance(above, Tap):
+            while above is not None and _tap_behind(above.inner) is not self:
+                above = _tap_behind(above.inner)
+            if above is not None:
                 above.inner, above._replaced = self.inner, self._replaced
         elif self._replaced is None:
             del attributes["forward"]
         else:
             attributes["forward"] = self._replaced
+
+
+def _tap_behind(forward: object) -> Tap | None:
+    owner = getattr(forward, "__self__", None)
+    return owner if isinstance(owner, Tap) and not owner._is_copy else None
 
 
 def make_taps(tracer: "Tracer", model: nn.Module) -> tuple[list[Tap], dict[str, str]]:
@@ -158,4 +171,6 @@ def _may_activate(module: nn.Module) -> bool:
 def _tap_class(module_type: type) -> type[Tap]:
     """`torch.compile` caches by code object, a few entries each, so every module class needs its own."""
     call = types.FunctionType(Tap.__call__.__code__.replace(), globals())
+    if inspect.isfunction(forward := inspect.getattr_static(module_type, "forward")):
+        vars(call)["__wrapped__"] = forward  # Hugging Face and Lightning inspect its signature
     return type(Tap.__name__, (Tap,), {"__call__": call})

@@ -1,7 +1,7 @@
 """Reports each activation that a model runs, as a module or as a function, to a listener."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -122,8 +122,7 @@ class Tracer:
         self._source = self._weights = self.taps[0]
         self._source_region: object = None
         self._ordinal = 0
-        self._shape: Sequence[int] = ()
-        self._strides: Sequence[int] = ()
+        self._output: Tensor | None = None
 
     def set_masks(self, masks: Masks) -> None:
         """One mask for all layers, or masks by layer name or glob."""
@@ -158,7 +157,7 @@ class Tracer:
         if Tap.paused or self._inside_activation:
             return tap.inner(*args, **kwargs)
         if tap.is_source:
-            self._source, self._source_region, self._ordinal, self._shape = tap, _region(), 0, ()
+            self._source, self._source_region, self._ordinal, self._output = tap, _region(), 0, None
             if not tap.is_norm:
                 self._weights = tap
         output = (
@@ -170,8 +169,7 @@ class Tracer:
             first = output[0] if isinstance(output, tuple) and output else output
             if isinstance(first, Tensor):
                 with DisableTorchFunction():
-                    if not first.is_nested:
-                        self._shape, self._strides = first.shape, first.stride()
+                    self._output = first.detach() if is_compiling() else first
                     self.listener.after_source(tap, first)
         return output
 
@@ -205,7 +203,7 @@ class Tracer:
         with DisableTorchFunction():
             if z.ndim >= 2 and z.is_floating_point() and not z.is_nested:
                 source, host = self._source, self._host or self.taps[0]
-                axis = neuron_axis(z, source.module, self._shape, self._strides)
+                axis = neuron_axis(z, source.module, self._output)
                 mask = host.mask if source.mask is None else source.mask
                 site = Site(source, self._ordinal, self._weights, host, kind, axis, mask)
                 self._ordinal += 1

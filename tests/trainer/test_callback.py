@@ -1,0 +1,388 @@
+import copy
+import csv
+import gc
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.fabric import Fabric
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
+from tests.trainer.harness import (
+    SETTINGS,
+    Net,
+    assert_same_weights,
+    assert_untouched,
+    build,
+    dataset,
+    loader,
+    make_trainer,
+)
+from tests.trainer.test_setups import Gan, Manual, Reentrant
+
+
+def trained(module_type, interface, data=None, trainer=None, **options):
+    module, callbacks = build(module_type, interface, **options)
+    make_trainer(callbacks=callbacks, **(trainer or {})).fit(module, data or loader())
+    return module
+
+
+def test_logs_penalty_and_shortfall(tmp_path):
+    logger = CSVLogger(tmp_path)
+    trained(Net, "callback", trainer={"logger": logger, "log_every_n_steps": 1, "max_steps": 3})
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    x, penalty, shortfalls = dataset()[:16][0], 0, []
+    for block in Net().blocks:
+        for z in (block.first(x), block.second(block.first(x).relu())):
+            emptier = torch.minimum(z.tanh().relu().sum(0), (-z).tanh().relu().sum(0))
+            shortfalls.append((1 - emptier / 3.2).relu())
+        x, part = block.with_penalty(x)
+        penalty += part.item()
+    assert len(rows) == 3
+    assert float(rows[0]["ebr/penalty"]) == pytest.approx(penalty, rel=1e-5)
+    assert float(rows[0]["ebr/shortfall"]) == pytest.approx(torch.cat(shortfalls).mean().item(), rel=1e-5)
+
+
+def test_says_once_what_it_attached_to(capsys):
+    trained(Net, "callback")
+    output = capsys.readouterr().out
+    assert [line.split()[:3] for line in output.splitlines()[2:]] == [
+        [f"blocks.{index}.{name}", activation, "6"]
+        for index in range(2)
+        for name, activation in (("first", "relu"), ("second", "tanh"))
+    ]
+
+
+def test_evaluation_and_the_model_are_untouched():
+    class Validates(Net):
+        def validation_step(self, batch, batch_idx):
+            assert_untouched(self)
+            self.log("loss", self.loss(batch))
+
+    module, callbacks = build(Validates, "callback")
+    trainer = make_trainer(callbacks=callbacks)
+    trainer.fit(module, loader(), loader(16))
+    assert (
+        trainer.validate(module, loader(16), verbose=False)[0]["loss"] == module.loss(dataset(16)[:]).item()
+    )
+    assert_untouched(module)
+    assert not {"training_step", "backward"} & set(vars(trainer.strategy))
+    assert list(module.state_dict()) == list(Net().state_dict())
+    assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+
+
+def test_per_layer_settings_and_a_schedule():
+    class Varied(Net):
+        def loss(self, batch):
+            if not self.hand_written:
+                return super().loss(batch)
+            x, first = self.blocks[0].with_penalty(batch[0])
+            x, second = self.blocks[1].with_penalty(x, threshold=3.0, mode="min", strength=0.5)
+            return F.cross_entropy(self.head(x), batch[1]) + (first + second) * self.global_step / 4
+
+    options = {
+        "overrides": {"blocks.1": {"threshold": 3.0, "mode": "min"}, "*.1.*": {"strength": 0.5}},
+        "schedule": lambda step: step / 4,
+    }
+    assert_same_weights(trained(Varied, "callback", **options), trained(Varied, "hand"))
+
+
+class AddsItItself(Net):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + (0 if self.hand_written else self.ebr_penalty())
+
+    def validation_step(self, batch, batch_idx):
+        assert self.hand_written or self.ebr_penalty() == 0
+
+
+class OnlyLooks(Net):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if not self.hand_written:
+            self.log("penalty", self.ebr_penalty())
+        return loss
+
+
+class AccumulatesByHand(Manual):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.manual_backward((loss + self.ebr_penalty() if isinstance(self, EBRMixin) else loss) / 2)
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.zero_grad()
+
+
+class BareBackward(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        (self.loss(batch) + (self.ebr_penalty() if isinstance(self, EBRMixin) else 0)).backward()
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize("module_type", [AddsItItself, OnlyLooks, AccumulatesByHand, BareBackward])
+def test_ebr_penalty_counts_exactly_once(module_type):
+    modules = []
+    for interface in ("mixin", "hand"):
+        modules.append(build(module_type, interface)[0])
+        make_trainer().fit(modules[-1], loader(), loader(16) if module_type is AddsItItself else None)
+    assert_same_weights(*modules)
+
+
+def test_mixin_survives_any_base_order_and_an_override():
+    class Late(Net, EBRMixin):
+        def configure_callbacks(self):
+            return Callback()
+
+    module = Late()
+    module.configure_ebr(**SETTINGS)
+    trainer = make_trainer()
+    trainer.fit(module, loader())
+    assert_same_weights(module, trained(Net, "hand"))
+
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(plain := Net(), loader())
+    assert_same_weights(plain, trained(Net, "none"))
+
+
+class UntoggledGan(Gan):
+    def training_step(self, batch, batch_idx):
+        self.update(self.optimizers()[0], -self.critic(self.generator(batch[0])).mean())
+
+
+class NoActivation(Net):
+    def forward(self, x):
+        return self.head(x)
+
+
+class OnlyAnOutput(Net):
+    def forward(self, x):
+        return self.head(x).sigmoid()
+
+
+class StopsCallingTheModel(Net):
+    def forward(self, x):
+        return self.head(x) if self.global_step else super().forward(x)
+
+
+class ReentrantFunction(Reentrant):
+    def run_block(self, block, x):
+        return checkpoint(lambda x: F.relu(block.first(x)), x.requires_grad_(), use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    ("module_type", "arguments", "message"),
+    [
+        (NoActivation, {}, "No activation ran"),
+        (OnlyAnOutput, {}, "no hidden activation"),
+        (StopsCallingTheModel, {}, "No activation ran"),
+        (Net, {"layers": "block.0"}, "'block.0' matches no layer.*'blocks.0'"),
+        (Net, {"overrides": {"tail": {"strength": 1}}}, "overrides: 'tail' matches no layer"),
+        (Net, {"overrides": {"head": {"strenght": 1}}}, "per-layer setting must be one of"),
+        (Net, {"threshold": 9, "threshold_fraction": None}, "No batch can meet threshold=9.*16 rows"),
+        (Net, {"data": loader(batch_size=1)}, "one row per batch"),
+        (Net, {"schedule": lambda step: -1}, r"schedule\(0\) must be"),
+        (Net, {"mask": lambda batch: torch.ones(5)}, "mask of shape .5,. does not fit"),
+        (Net, {"mask": torch.ones(5)}, "function of the batch"),
+        (AccumulatesByHand, {}, "twice with no zero_grad"),
+        (BareBackward, {}, "Replace loss.backward"),
+        (UntoggledGan, {}, "toggled_optimizer"),
+        (ReentrantFunction, {}, "use_reentrant=False"),
+    ],
+)
+def test_refusals_name_the_fix(module_type, arguments, message):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        trained(module_type, "callback", **arguments)
+
+
+def test_nothing_may_count_twice():
+    with pytest.raises(RuntimeError, match="EBRCallback"):
+        make_trainer(callbacks=[EBRCallback(), EBRCallback()]).fit(Net(), loader())
+    with pytest.raises(ValueError, match="different options"):
+        make_trainer(callbacks=[EBRCallback(strength=5)]).fit(build(Net, "mixin")[0], loader())
+    module = Net()
+    with EvidenceRegularizer(module.blocks), pytest.raises(RuntimeError, match="already has"):
+        make_trainer(callbacks=[EBRCallback()]).fit(module, loader())
+    assert_untouched(module)
+
+
+def test_a_short_last_batch_is_never_an_error():
+    class Absolute(Net):
+        def loss(self, batch):
+            if not self.hand_written:
+                return super().loss(batch)
+            x, first = self.blocks[0].with_penalty(batch[0], threshold=3.0)
+            x, second = self.blocks[1].with_penalty(x, threshold=3.0)
+            return F.cross_entropy(self.head(x), batch[1]) + first + second
+
+    ours = trained(Absolute, "callback", loader(33), threshold=3.0, threshold_fraction=None)
+    assert_same_weights(ours, trained(Absolute, "hand", loader(33)), 1e-4)
+
+
+def test_a_model_whose_hidden_layers_are_all_frozen_trains():
+    module = Net()
+    module.blocks.requires_grad_(False)
+    make_trainer(callbacks=[callback := EBRCallback()]).fit(module, loader())
+    assert callback.summary().count("frozen") == 4
+
+
+class Resumable(Net):
+    def training_step(self, batch, batch_idx):
+        # The resumed run starts with a batch of one row, which a new run would refuse.
+        return self.loss([each[:1] for each in batch] if self.global_step == 4 else batch)
+
+
+@pytest.mark.parametrize("interface", ["callback", "mixin"])
+def test_resuming_ends_at_the_same_weights(interface, tmp_path):
+    def run(epochs, checkpoint=None):
+        module, callbacks = build(Resumable, interface, schedule=lambda step: 1 / (1 + step))
+        saver = ModelCheckpoint(tmp_path, f"after{epochs}", enable_version_counter=False)
+        trainer = make_trainer(callbacks=[*callbacks, saver], enable_checkpointing=True, max_epochs=epochs)
+        trainer.fit(module, loader(), ckpt_path=checkpoint, weights_only=True)
+        return module
+
+    run(1)
+    assert_same_weights(run(3, tmp_path / "after1.ckpt"), run(3), tolerance=0)
+    stored = torch.load(tmp_path / "after1.ckpt", weights_only=True)["callbacks"]["EBRCallback"]
+    assert stored == {"format_version": 1, "batch_size_checked": True}
+    with pytest.raises(ValueError, match="format version 2"):
+        EBRCallback().load_state_dict({"format_version": 2})
+
+
+def test_checkpoints_load_and_export_without_the_library(tmp_path):
+    class Wraps(Net):
+        def build(self):
+            self.net = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 3))
+
+        def forward(self, x):
+            torch.save(self.net, tmp_path / "mid_step.pt")
+            return self.net(x)
+
+    trainer = make_trainer(callbacks=[EBRCallback()])
+    trainer.fit(Wraps(), loader())
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    script = """
+import sys, torch
+sys.modules.update(ebr_lightning=None, ebr_kernels=None, lightning=None)
+net = torch.load("mid_step.pt", weights_only=False)
+state = torch.load("last.ckpt", weights_only=True)["state_dict"]
+net.load_state_dict({name.removeprefix("net."): value for name, value in state.items()})
+x = torch.randn(4, 6)
+assert torch.equal(torch.export.export(net, (x,)).module()(x), net(x))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_the_callback_pickles_during_fit():
+    class Pickles(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            self.copy = pickle.loads(pickle.dumps(trainer.callbacks[0]))
+
+    make_trainer(callbacks=[EBRCallback(strength=3), pickles := Pickles()]).fit(Net(), loader())
+    assert pickles.copy.options.strength == 3
+    assert pickles.copy.state_dict()["batch_size_checked"]
+
+
+def test_memory_is_flat_over_10000_steps():
+    class Tiny(Net):
+        def build(self):
+            self.net = nn.Sequential(nn.Linear(6, 3), nn.ReLU(), nn.Linear(3, 3))
+            self.counts = []
+
+        def forward(self, x):
+            if self.global_step in (100, 9_999):
+                gc.collect()
+                self.counts.append(len(gc.get_objects()))
+            return self.net(x)
+
+    module = Tiny()
+    make_trainer(callbacks=[EBRCallback()], max_epochs=1).fit(
+        module, (batch for batch in [dataset(8)[:]] * 10_000)
+    )
+    early, late = module.counts
+    assert late - early < 100
+
+
+def test_no_recompilation_after_the_first_compiled_step():
+    class Deep(Net):
+        def build(self):
+            super().build()
+            self.blocks.extend(copy.deepcopy(self.blocks[0]) for _ in range(10))
+
+        def run_block(self, block, x):
+            return block(block(x.requires_grad_()))
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs = []
+    module, callbacks = build(Deep, "callback", schedule=lambda step: 1 / (1 + step))
+    torch.compiler.reset()
+    for block in module.blocks:
+        block.compile(backend=count, fullgraph=True)
+    make_trainer(callbacks=callbacks).fit(module, loader(48))
+    assert len(graphs) == 1
+
+
+def test_inductor_agrees_with_the_hand_written_loss():
+    class Compiled(Net):
+        def build(self):
+            super().build()
+            if not self.hand_written:
+                self.blocks[1] = torch.compile(self.blocks[1], fullgraph=True)
+
+    torch.compiler.reset()
+    assert_same_weights(*(trained(Compiled, each, loader(48)) for each in ("callback", "hand")))
+
+
+class WithData(Net):
+    def __init__(self, hand_written: bool = False):
+        super().__init__(hand_written)
+
+    def train_dataloader(self):
+        return loader()
+
+
+def test_lightning_cli_from_yaml(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train"])
+    (tmp_path / "config.yaml").write_text("""
+trainer:
+  accelerator: cpu
+  max_epochs: 2
+  callbacks:
+    - class_path: ebr_lightning.EBRCallback
+      init_args:
+        strength: 1e-1
+        threshold_fraction: 0.2
+        layers: ["blocks.*"]
+        overrides: {blocks: {strength: 2}}
+""")
+    cli = LightningCLI(WithData, args=["fit", "--config", "config.yaml"], seed_everything_default=False)
+    assert_same_weights(cli.model, trained(Net, "hand"))
+
+
+@pytest.mark.parametrize("with_fabric", [False, True])
+def test_a_loop_of_your_own(with_fabric):
+    model = module = Net()
+    optimizer, backward = module.configure_optimizers(), torch.Tensor.backward
+    if with_fabric:
+        fabric = Fabric(accelerator="cpu")
+        (model, optimizer), backward = fabric.setup(module, optimizer), fabric.backward
+    with EvidenceRegularizer(model, layers="blocks.*", **SETTINGS) as regularizer:
+        for x, y in [*loader(), *loader()]:
+            optimizer.zero_grad()
+            backward(F.cross_entropy(model(x), y) + regularizer.penalty())
+            optimizer.step()
+    assert_same_weights(module, trained(Net, "hand"))
+    assert_untouched(module)
