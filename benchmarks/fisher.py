@@ -6,6 +6,8 @@ python -m benchmarks.fisher --memory   # ResNet-50 and distilgpt2, which it down
 
 import argparse
 import copy
+import statistics
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -43,7 +45,7 @@ def cnn() -> nn.Module:
 
 
 def compare(model: nn.Module, images: int, structure: str, fisher_type: str, rounds: int) -> dict[str, float]:
-    """Median milliseconds of each library, once their results are seen to agree."""
+    """Median CPU milliseconds of each library, once their results are seen to agree."""
     from benchmarks import fisher_peers as peers  # The memory check runs without them.
 
     sizes = [BATCH_SIZE] * (images // BATCH_SIZE)
@@ -55,18 +57,21 @@ def compare(model: nn.Module, images: int, structure: str, fisher_type: str, rou
     }
     runs["with MKL"] = mock.patch.object(onednn, "ENABLED", False)(partial(runs[OURS]))
     traces: dict[str, float] = {}
-    recorded = {name: partial(_record, traces, name, run) for name, run in runs.items()}
-    seconds = interleaved(recorded, rounds, CPU)
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+
+    def record(name: str) -> None:
+        # On one thread, CPU time is wall time without whatever else the machine is doing.
+        start = time.process_time()
+        traces[name] = float(runs[name]())
+        seconds[name].append(time.process_time() - start)
+
+    interleaved({name: partial(record, name) for name in runs}, rounds, CPU)
     # For K-FAC, the other two treat the bias and a convolution's positions in their own ways.
     for name in ["curvlinops"] if structure == "kfac" else ["BackPACK", "ASDL"]:
         torch.testing.assert_close(
             traces[OURS], traces[name], rtol=0.02 if fisher_type == "mc" else 1e-4, atol=0
         )
-    return {name: 1e3 * times.median().item() for name, times in seconds.items()}
-
-
-def _record(traces: dict[str, float], name: str, run: Callable[[], float]) -> None:
-    traces[name] = float(run())
+    return {name: 1e3 * statistics.median(times[1:]) for name, times in seconds.items()}
 
 
 def speed(rounds: int) -> list[Row]:
@@ -74,10 +79,10 @@ def speed(rounds: int) -> list[Row]:
     for name, model, images in (("MLP", mlp(), 4096), ("CNN", cnn(), 2048)):
         for structure, fisher_type, target in WORK:
             times = compare(model, images, structure, fisher_type, rounds)
-            fastest = min(time for library, time in times.items() if library not in (OURS, "with MKL"))
+            fastest = min(ms for library, ms in times.items() if library not in (OURS, "with MKL"))
             rows.append(
                 {"model": name, "images": images, "structure": structure, "fisher_type": fisher_type}
-                | {f"{library} ms": round(time) for library, time in times.items()}
+                | {f"{library} ms": round(ms) for library, ms in times.items()}
                 | {"speed-up": round(fastest / times[OURS], 2), "target": target}
             )
     return rows
@@ -95,7 +100,7 @@ def main() -> None:
     if arguments.memory:
         publish(fisher_memory.peaks(), details, arguments.output / "fisher_memory.csv")
         return
-    warnings.filterwarnings("ignore", "Full backward hook")  # BackPACK's hooks, on the first layer.
+    warnings.filterwarnings("ignore", ".*backward hook")  # PyTorch's remarks on the peers' hooks.
     details["versions"] += "".join(f", {package} {version(package)}" for package in PACKAGES)
     publish(speed(arguments.rounds), details, arguments.output / "fisher.csv")
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
-from ebr_lightning.fisher.layer import Layer, parts, rule_for, total
+from ebr_lightning.fisher.layer import Layer, parts, rule_for, total, widened
 
 
 class Affine(Layer):
@@ -36,12 +37,12 @@ class Affine(Layer):
     def trace(self, role: str, g: Tensor) -> Tensor:
         if role == "bias":
             return super().trace(role, g)
-        (*_, positions, inputs), outputs = self.a.shape, g.shape[-1]
+        positions, (_, inputs, outputs) = g.shape[2], self.sizes(self.module)
         if positions * (inputs + outputs) <= inputs * outputs or positions == 1:
             # |a^T g|^2 = <a a^T, g g^T>, and these T x T matrices are smaller than a gradient.
             return (self._input_overlaps * _overlaps(g)).sum()
         slices = parts(self.samples, self.parameters[role].numel())
-        return total((self.a[part].mT @ g[part]).square().sum() for part in slices)
+        return total(self.per_example(role, g, part).square().sum() for part in slices)
 
     @cached_property
     def _input_overlaps(self) -> Tensor:
@@ -95,9 +96,7 @@ class Convolution(Affine):
         return output_shape[: -len(module.kernel_size) - 1]
 
     def arrange_input(self, module: Any, input: Tensor) -> Tensor:
-        mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-        padded = functional.pad(self._batched(input), module._reversed_padding_repeated_twice, mode)
-        patches = padded.movedim(1, -1).contiguous().unflatten(-1, (module.groups, -1))
+        patches = self._padded(module, input).movedim(1, -1).contiguous().unflatten(-1, (module.groups, -1))
         windows = zip(module.kernel_size, module.stride, module.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(windows, start=1):
             patches = patches.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
@@ -112,6 +111,33 @@ class Convolution(Affine):
 
     def as_weight(self, matrices: Tensor) -> Tensor:
         return matrices.mT.flatten(1, 2).unflatten(-1, (*self.module.kernel_size, -1)).movedim(-1, 2)
+
+    def per_example(self, role: str, g: Tensor, part: slice = slice(None)) -> Tensor:
+        module, shape = self.module, self.calls[0].output_shape
+        plain = role == "weight" and len(self.calls) == 1 and len(shape) == 4 and shape[0] == self.samples
+        suited = g.is_cpu and not torch.is_grad_enabled() and module.weight.shape[1] >= 8
+        if not (plain and suited and isinstance(module, nn.Conv2d)):
+            return super().per_example(role, g, part)
+        # With each sample as a group of channels, the convolution's own kernel does it, without patches.
+        images, g = self._images_side_by_side[:, :, part], g[part]
+        gradients = conv2d_weight(
+            images.flatten(2)[None].movedim(-1, 1),
+            (len(g) * module.out_channels, *module.weight.shape[1:]),
+            g.movedim(2, 0).reshape(1, *shape[2:], -1).movedim(-1, 1),
+            stride=module.stride,
+            dilation=module.dilation,
+            groups=len(g) * module.groups,
+        )
+        return gradients.unflatten(0, (len(g), -1))
+
+    @cached_property
+    def _images_side_by_side(self) -> Tensor:
+        """(height, width, N, channels)."""
+        return self._padded(self.module, widened(self.calls[0].input)).permute(2, 3, 0, 1).contiguous()
+
+    def _padded(self, module: Any, input: Tensor) -> Tensor:
+        mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+        return functional.pad(self._batched(input), module._reversed_padding_repeated_twice, mode)
 
     def _batched(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.ndim == self.module.weight.ndim else tensor.unsqueeze(0)

@@ -87,6 +87,10 @@ CASES = {
         (2, 5),
     ),
     "conv3d, one position": (lambda: _headed(nn.Conv3d(2, 4, 2, groups=2), width=4), (2, 2, 2, 2)),
+    "many channels": (
+        lambda: _headed(nn.Conv2d(16, 2, 2, (2, 1), 1, (1, 2), groups=2, padding_mode="circular"), width=18),
+        (16, 4, 3),
+    ),
     "conv, view": (lambda: Net(lambda m, x: m.conv(x).view(len(x), -1), conv=nn.Conv2d(2, 2, 2)), (2, 3, 2)),
     "batch norm": (
         lambda: _headed(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.ReLU(inplace=True), width=12),

@@ -20,7 +20,7 @@ def test_exact_fisher_of_every_layer_type(case):
     assert_all_structures(model, x, *dense_fisher(model, x), fisher_type="exact")
 
 
-@pytest.mark.parametrize("case", ["cnn", "tied"])
+@pytest.mark.parametrize("case", ["cnn", "many channels", "tied"])
 def test_per_example_gradients_formed_in_parts(case, monkeypatch):
     monkeypatch.setattr(layer, "_ELEMENTS_AT_ONCE", 40)
     model, x = build(case)
