@@ -1,5 +1,6 @@
 """Metrics of what a network is doing. `ebr_lightning.metrics.functional` has their one-batch twins."""
 
 from ebr_lightning.metrics.fisher import FisherInformation
+from ebr_lightning.metrics.health import DeadNeurons, DormantNeurons, Evidence, OneSidedNeurons, Saturation
 
-__all__ = ["FisherInformation"]
+__all__ = ["DeadNeurons", "DormantNeurons", "Evidence", "FisherInformation", "OneSidedNeurons", "Saturation"]

@@ -1,0 +1,199 @@
+"""The health of one layer's neurons, as metrics and as functions."""
+
+import math
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from ebr_kernels import EVIDENCE_KINDS, Backend, Squash
+from ebr_kernels.statistics import neuron_statistics
+from ebr_lightning.functional import EvidenceKind, check_pre_activations, row_mask
+from ebr_lightning.metrics import neurons
+from ebr_lightning.metrics.base import AdditiveMetric
+from ebr_lightning.settings import Settings, check_choice, check_number
+
+
+class NeuronMetric(AdditiveMetric):
+    """A mean over neurons, of everything seen since `reset()`. The state is four numbers a neuron.
+
+    Args:
+        neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
+        per_neuron: Whether to return each neuron's value in place of the mean.
+        backend: "auto" takes Triton for CUDA tensors other than float64, and PyTorch elsewhere.
+        **kwargs: See `torchmetrics.Metric`.
+    """
+
+    higher_is_better: bool | None = False
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    plot_legend_name = "Neuron"
+
+    _squash = neurons.IDENTITY
+    _limit: float | None = None
+
+    def __init__(
+        self, *, neuron_dim: int = -1, per_neuron: bool = False, backend: Backend = "auto", **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        check_choice("backend", backend, get_args(Backend))
+        self.neuron_dim, self.per_neuron, self.backend = neuron_dim, per_neuron, backend
+
+    def update(self, x: Tensor, mask: Tensor | None = None) -> None:
+        """Add a batch. `mask` is nonzero at the rows that count, in their shape or its leading axes."""
+        check_pre_activations(x, self.neuron_dim)
+        rows = None if mask is None else row_mask(mask, x, self.neuron_dim)
+        if mask is not None and rows is None:
+            raise ValueError(
+                f"A mask of shape {tuple(mask.shape)} does not fit a batch of shape {tuple(x.shape)}. "
+                f"It needs that shape without axis {self.neuron_dim}, which holds the neurons."
+            )
+        sums = neuron_statistics(x, self.neuron_dim, self._squash, self._limit, rows, self.backend)
+        self.accumulate({"neurons": sums})
+
+    def compute(self) -> Any:
+        """In float32. NaN if there were no rows, or a NaN among them."""
+        return self._reduced(self._of_each_neuron(self._statistics))
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot a result or a sequence of results, by default `compute()`. Returns the figure and axes."""
+        val = self.compute() if val is None else val
+        if not (self.per_neuron and isinstance(val, Tensor | dict)):
+            return super().plot(val, ax)
+        import matplotlib.pyplot as plt  # torchmetrics would give each neuron a legend entry
+
+        ax = ax or plt.subplots()[1]
+        values = (val["evidence"] if isinstance(val, dict) else val).reshape(-1).tolist()
+        ax.stairs(values, [edge - 0.5 for edge in range(len(values) + 1)], fill=True)
+        ax.set(xlabel="Neuron", ylabel=type(self).__name__)
+        return ax.figure, ax
+
+    @property
+    def _statistics(self) -> Tensor:
+        return self.sums["neurons"] if self.sums else torch.zeros(4, 1)
+
+    def _of_each_neuron(self, sums: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _reduced(self, values: Tensor) -> Tensor:
+        return (values if self.per_neuron else values.mean()).float()
+
+
+class Saturation(NeuronMetric):
+    """The share of a bounded activation's outputs that lie beyond `threshold`, once scaled to [-1, 1].
+
+    Args:
+        threshold: Between 0 and 1.
+        bounds: The activation's range, such as (0, 1) for a sigmoid.
+        **kwargs: See `NeuronMetric`.
+    """
+
+    def __init__(
+        self,
+        threshold: float = neurons.SATURATION_THRESHOLD,
+        *,
+        bounds: tuple[float, float] = (-1.0, 1.0),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_number("threshold", threshold)
+        if threshold >= 1:
+            raise ValueError(f"threshold is a share of the range, and must be below 1, not {threshold}.")
+        low, high = bounds
+        if not -math.inf < low < high < math.inf:
+            raise ValueError(f"bounds must be a finite (lowest, highest) output, not {bounds}.")
+        self._squash, self._limit = Squash("identity", 2 / (high - low), (high + low) / 2), threshold
+
+    def _of_each_neuron(self, sums: Tensor) -> Tensor:
+        return neurons.saturation(sums)
+
+
+class DeadNeurons(NeuronMetric):
+    """The share of neurons whose output was always zero. See `NeuronMetric` for the options."""
+
+    def _of_each_neuron(self, sums: Tensor) -> Tensor:
+        return neurons.dead(sums)
+
+
+class DormantNeurons(NeuronMetric):
+    """The share of neurons whose mean absolute output is at most `threshold` times the layer's.
+
+    This is the score of Sokar et al. (2023). It does not notice a tanh that is stuck at 1.
+    """
+
+    def __init__(self, threshold: float = neurons.DORMANCY_THRESHOLD, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_number("threshold", threshold, allow_zero=True)
+        self.threshold = threshold
+
+    def _of_each_neuron(self, sums: Tensor) -> Tensor:
+        return neurons.dormant(sums, self.threshold)
+
+
+class OneSidedNeurons(NeuronMetric):
+    """The share of neurons whose pre-activation never changed sign. See `NeuronMetric` for the options."""
+
+    def _of_each_neuron(self, sums: Tensor) -> Tensor:
+        return neurons.one_sided(sums)
+
+
+class Evidence(NeuronMetric):
+    """From pre-activations: "evidence", which is `min(P, Q) / rows`, and the share "under_threshold".
+
+    Args:
+        threshold_fraction: The evidence required on each side, as a share of the rows. The default rule.
+        threshold: The same in rows, out of all rows since `reset()` and not of each batch.
+        evidence: The activation that follows, as in `evidence_sums`.
+        **kwargs: See `NeuronMetric`.
+    """
+
+    higher_is_better = None
+
+    def __init__(
+        self,
+        *,
+        threshold_fraction: float | None = None,
+        threshold: float | None = None,
+        evidence: EvidenceKind = "tanh",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_choice("evidence", evidence, list(EVIDENCE_KINDS))
+        settings = Settings(threshold=threshold, threshold_fraction=threshold_fraction)
+        self._rule = settings.rule(bounded=False, radial=evidence == "radial")
+        self._squash = EVIDENCE_KINDS[evidence]
+
+    def compute(self) -> dict[str, Tensor]:
+        sums, rule = self._statistics, self._rule
+        each = neurons.evidence(sums, radial=not rule.two_sided)
+        under = neurons.under(each, rule.threshold / sums[2] + rule.threshold_fraction)
+        return {"evidence": self._reduced(each), "under_threshold": self._reduced(under)}
+
+
+def saturation(
+    y: Tensor, threshold: float = neurons.SATURATION_THRESHOLD, *, mask: Tensor | None = None, **options: Any
+) -> Tensor:
+    """`Saturation` of one batch of outputs."""
+    return Saturation(threshold, **options)(y, mask)
+
+
+def dead_neurons(y: Tensor, *, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """`DeadNeurons` of one batch of outputs."""
+    return DeadNeurons(**options)(y, mask)
+
+
+def dormant_neurons(
+    y: Tensor, threshold: float = neurons.DORMANCY_THRESHOLD, *, mask: Tensor | None = None, **options: Any
+) -> Tensor:
+    """`DormantNeurons` of one batch of outputs."""
+    return DormantNeurons(threshold, **options)(y, mask)
+
+
+def one_sided_neurons(z: Tensor, *, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """`OneSidedNeurons` of one batch of pre-activations."""
+    return OneSidedNeurons(**options)(z, mask)
+
+
+def evidence(z: Tensor, *, mask: Tensor | None = None, **options: Any) -> dict[str, Tensor]:
+    """`Evidence` of one batch of pre-activations."""
+    return Evidence(**options)(z, mask)

@@ -1,0 +1,52 @@
+"""Each neuron's health, from the [4, neurons] sums of `neuron_statistics`.
+
+A value is NaN for a neuron that has seen no row, or a NaN.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ebr_kernels import Squash
+
+IDENTITY = Squash("identity")
+SATURATION_THRESHOLD = 0.9
+DORMANCY_THRESHOLD = 0.025
+
+
+def saturation(sums: Tensor) -> Tensor:
+    _, _, rows, beyond = sums.unbind()
+    return _where_defined(sums, beyond / rows)
+
+
+def dead(output_sums: Tensor) -> Tensor:
+    return _where_defined(output_sums, _magnitude(output_sums) == 0)
+
+
+def dormant(output_sums: Tensor, threshold: float) -> Tensor:
+    magnitude = _magnitude(output_sums)
+    average = magnitude.mean(-1, keepdim=True)
+    return torch.where(average.isfinite(), (magnitude <= threshold * average).to(average.dtype), math.nan)
+
+
+def one_sided(sums: Tensor) -> Tensor:
+    return _where_defined(sums, sums[:2].amin(0) == 0)
+
+
+def evidence(sums: Tensor, radial: bool) -> Tensor:
+    positive, negative, rows, _ = sums.unbind()
+    return (positive if radial else torch.minimum(positive, negative)) / rows
+
+
+def under(evidence: Tensor, required: Tensor | float) -> Tensor:
+    return torch.where(evidence.isnan(), evidence, evidence < required)
+
+
+def _magnitude(sums: Tensor) -> Tensor:
+    positive, negative, rows, _ = sums.unbind()
+    return (positive + negative) / rows
+
+
+def _where_defined(sums: Tensor, values: Tensor) -> Tensor:
+    return values.to(sums.dtype).masked_fill(_magnitude(sums).isnan(), math.nan)

@@ -1,0 +1,136 @@
+"""What all monitors share: when to measure, the logging, and the history."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from ebr_lightning.monitors.history import TOTAL, History, Measurement
+from ebr_lightning.settings import check_choice, check_number
+from ebr_lightning.trainer.base import Callback
+
+FORMAT_VERSION = 1
+EVERY_N_STEPS = 500
+
+
+class Monitor(Callback):
+    """Measures one training batch every so often, or each validation.
+
+    Args:
+        every_n_steps: The interval in optimizer steps, starting with the first batch.
+        on: "train", or "validation" to pool the batches of each validation in place of that.
+        validation_batches: How many batches of each validation loader to use. By default all.
+    """
+
+    group: ClassVar[str]
+    """Totals are logged as "<group>/<quantity>", and layers as "<group>_<quantity>/<layer>"."""
+
+    def __init__(
+        self, every_n_steps: int | None, on: Literal["train", "validation"], validation_batches: int | None
+    ) -> None:
+        check_choice("on", on, ("train", "validation"))
+        for name, value, needs in (
+            ("every_n_steps", every_n_steps, "train"),
+            ("validation_batches", validation_batches, "validation"),
+        ):
+            if value is not None:
+                check_number(name, value)
+                if value % 1:
+                    raise ValueError(f"{name} must be a whole number, not {value}.")
+                if on != needs:
+                    raise ValueError(f"{name} applies to on={needs!r}. For both, add a second monitor.")
+        self.every_n_steps = every_n_steps or EVERY_N_STEPS
+        self.on, self.validation_batches = on, validation_batches
+        self.history = History()
+        self._step: int | None = None  # of the training batch being measured
+        self._interval_done: int | None = None
+
+    def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        """This batch, which is about to run, is part of the next measurement."""
+        raise NotImplementedError
+
+    def end_batch(self, trainer: Trainer) -> None:
+        """Follows each `start_batch`, and may also come without one."""
+
+    def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
+        """Uses up the batches so far. All ranks call this together, whatever each has seen."""
+        raise NotImplementedError
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(on=self.on)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "group": self.group, "history": self.history.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (version := state_dict.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"The state of {type(self).__name__} has format version {version!r}, "
+                f"and this release reads version {FORMAT_VERSION}. Upgrade ebr-lightning."
+            )
+        self.history = History.from_state_dict(state_dict["history"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        steps = self.history.steps
+        if steps and steps[-1] > trainer.global_step:  # a new run
+            self.history, steps = History(), []
+        self._step = None
+        self._interval_done = steps[-1] // self.every_n_steps if steps and trainer.global_step else None
+        if self.on == "validation" and not trainer.enable_validation:
+            raise RuntimeError(
+                f"{type(self).__name__}(on='validation') needs a validation_step and a validation loader."
+            )
+
+    def on_train_batch_start(  # type: ignore[override]
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # Not `step % n`: with several optimizers, a batch takes several steps.
+        if self.on == "train" and trainer.global_step // self.every_n_steps != self._interval_done:
+            self._step = trainer.global_step
+            self.start_batch(trainer, pl_module, batch)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        if self._step is not None:
+            step, self._step = self._step, None
+            self._interval_done = step // self.every_n_steps
+            self.end_batch(trainer)
+            self._publish(trainer, step, self.measure(trainer, pl_module))
+
+    def on_validation_batch_start(  # type: ignore[override]
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        is_wanted = self.validation_batches is None or batch_idx < self.validation_batches
+        if self.on == "validation" and is_wanted and not trainer.sanity_checking:
+            self.start_batch(trainer, pl_module, batch)
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        self.end_batch(trainer)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        if self.on == "validation" and not trainer.sanity_checking:
+            self._publish(trainer, trainer.global_step, self.measure(trainer, pl_module))
+
+    def _publish(self, trainer: Trainer, step: int, measurement: Measurement) -> None:
+        if not measurement:
+            return
+        # A new Trainer's `validate` is at step 0, and is no part of the run before it.
+        if not self.history.steps or step >= self.history.steps[-1]:
+            self.history.append(step, measurement)
+        group = self.group if self.on == "train" else f"val_{self.group}"
+        totals = {f"{group}/{quantity}": values[TOTAL] for quantity, values in measurement.items()}
+        layers = {
+            f"{group}_{quantity}/{layer}": value
+            for quantity, values in measurement.items()
+            for layer, value in values.items()
+            if layer != TOTAL
+        }
+        # `self.log` would drop whatever falls between two of the Trainer's own logging steps.
+        for logger in trainer.loggers:
+            logger.log_metrics(totals | layers, step)
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in totals.items()})

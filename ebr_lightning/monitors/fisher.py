@@ -1,0 +1,69 @@
+"""`FisherMonitor`: the size of the Fisher information matrix, layer by layer."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from ebr_lightning.metrics import FisherInformation
+from ebr_lightning.monitors.base import Monitor
+from ebr_lightning.monitors.batches import check_has_forward, copied, default_inputs, default_targets
+from ebr_lightning.monitors.history import TOTAL, Measurement
+from ebr_lightning.tracing import paused
+
+
+class FisherMonitor(Monitor):
+    """Logs the Fisher matrix's trace, Frobenius norm and top eigenvalue, from passes of its own.
+
+    `history` holds the run so far. See `Monitor` for the schedule.
+
+    Args:
+        module: The name of the submodule that maps inputs to logits. By default the LightningModule itself.
+        inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
+            takes the first item of a tuple or list, and any other batch whole.
+        targets: Maps a batch to its labels, for fisher_type="empirical". The default takes the second item.
+        **options: See `FisherOptions`.
+    """
+
+    group = "fisher"
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        *,
+        on: Literal["train", "validation"] = "train",
+        validation_batches: int | None = None,
+        module: str = "",
+        inputs: Callable[[Any], Any] = default_inputs,
+        targets: Callable[[Any], Tensor | None] = default_targets,
+        **options: Any,
+    ) -> None:
+        super().__init__(every_n_steps, on, validation_batches)
+        self.module, self.inputs, self.targets = module, inputs, targets
+        self._metric = FisherInformation(**{"per_layer": True, **options})
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+        self._metric.reset()
+
+    def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        model = pl_module.get_submodule(self.module)
+        check_has_forward(model, "name the network in FisherMonitor(module=...)")
+        if self.on == "train":
+            self._metric.reset()  # the module may have skipped the last batch
+        targets = self.targets(batch) if self._metric.options.fisher_type == "empirical" else None
+        with paused(), trainer.precision_plugin.forward_context():
+            self._metric.update(model, copied(self.inputs(batch)), targets)
+
+    def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
+        with warnings.catch_warnings():  # a rank with no batch still takes its turn in the reduction
+            warnings.filterwarnings("ignore", message=".*called before the ``update``")
+            norms = self._metric.to(pl_module.device).compute()
+        self._metric.reset()
+        measurement: dict[str, dict[str, float]] = {}
+        for key, value in norms.items():
+            quantity, is_layer, layer = key.partition("/")
+            name = (f"{self.module}.{layer}".strip(".") or "(model)") if is_layer else TOTAL
+            measurement.setdefault(quantity, {})[name] = float(value)
+        return measurement

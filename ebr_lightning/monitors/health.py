@@ -1,0 +1,129 @@
+"""`HealthMonitor`: one-sided, dead, dormant and saturated neurons, layer by layer."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from ebr_lightning import defaults
+from ebr_lightning.monitors.base import Monitor
+from ebr_lightning.monitors.diagnosis import HEADINGS, Diagnosis
+from ebr_lightning.monitors.history import TOTAL, Measurement
+from ebr_lightning.monitors.probe import Probe
+from ebr_lightning.options import Options
+from ebr_lightning.tracing import Layers, Masks
+
+
+class HealthMonitor(Monitor):
+    """Logs the health of every hidden layer, from the forward passes that the module runs anyway.
+
+    `history` holds the run so far, and `diagnosis` the latest measurement. See `Monitor` for the schedule.
+
+    Args:
+        layers: Which layers to watch, as for `EBRCallback`.
+        mask: Maps a batch to the rows that count, as for `EBRCallback`.
+        threshold_fraction: The evidence, as a share of the rows, that "under_threshold" is judged by.
+    """
+
+    group = "health"
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        *,
+        on: Literal["train", "validation"] = "train",
+        validation_batches: int | None = None,
+        layers: Layers | None = None,
+        mask: Callable[[Any], Masks] | None = None,
+        threshold_fraction: float = defaults.THRESHOLD_FRACTION,
+    ) -> None:
+        super().__init__(every_n_steps, on, validation_batches)
+        Options(mask=mask, threshold_fraction=threshold_fraction)  # checks them
+        self.layers, self.mask, self.threshold_fraction = layers, mask, threshold_fraction
+        self.diagnosis: Diagnosis | None = None
+        self._probe: Probe | None = None
+        self._undo: contextlib.ExitStack | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"diagnosis": self.diagnosis and self.diagnosis.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.diagnosis = state_dict["diagnosis"] and Diagnosis.from_state_dict(state_dict["diagnosis"])
+
+    def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        if self._undo is not None:  # the module skipped the last batch
+            self.end_batch(trainer)
+        probe, strategy = self._probe_for(pl_module), trainer.strategy
+        # Hooks would also take in the optimizer, and the forward passes of other callbacks.
+        step = "training_step" if self.on == "train" else "validation_step"
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(_running_inside(strategy, step, functools.partial(probe.watching, batch)))
+        self._undo.enter_context(_running_inside(strategy, "backward", probe.attached))
+
+    def end_batch(self, trainer: Trainer) -> None:
+        # Wrappers come off in the reverse of the order in which they went on.
+        for callback in reversed(trainer.callbacks):  # type: ignore[attr-defined]
+            if isinstance(callback, HealthMonitor) and callback._undo is not None:
+                callback._undo.close()
+                callback._undo = None
+
+    def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
+        diagnosis = self._probe_for(pl_module).diagnosis()
+        if diagnosis is None or not diagnosis.layers:
+            return {}
+        if diagnosis.unseen and (self.diagnosis is None or diagnosis.unseen != self.diagnosis.unseen):
+            rank_zero_warn(" ".join(diagnosis.omissions()))
+        self.diagnosis = diagnosis
+        measurement = {}
+        for quantity in HEADINGS:
+            values = {TOTAL: diagnosis.total(quantity)}
+            values |= {layer.name: getattr(layer, quantity) for layer in diagnosis.layers}
+            if applicable := {name: value for name, value in values.items() if value is not None}:
+                measurement[quantity] = applicable
+        return measurement
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        self.end_batch(trainer)
+
+    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        self.end_batch(trainer)
+        self._probe = None
+
+    def on_exception(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
+        self.teardown(trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_probe": None, "_undo": None}
+
+    def _probe_for(self, pl_module: LightningModule) -> Probe:
+        # Built at first use: after configure_model, and after the strategy has wrapped the layers.
+        if self._probe is None:
+            self._probe = Probe(pl_module, self.layers, self.mask, self.threshold_fraction, sync_ranks=True)
+        return self._probe
+
+
+@contextlib.contextmanager
+def _running_inside(
+    owner: object, name: str, context: Callable[[], contextlib.AbstractContextManager]
+) -> Iterator[None]:
+    """Runs each call of a method inside `context()`."""
+    attributes, method = vars(owner), getattr(owner, name)
+    before = attributes.get(name)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return method(*args, **kwargs)
+
+    attributes[name] = wrapper
+    try:
+        yield
+    finally:
+        # After an exception, a callback that wrapped the method earlier may have restored it already.
+        if attributes.get(name) is wrapper:
+            del attributes[name]
+            if before is not None:
+                attributes[name] = before

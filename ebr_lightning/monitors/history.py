@@ -1,0 +1,83 @@
+"""A run's measurements by step, layer and quantity, in bounded memory."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+TOTAL = ""
+"""Stands for the whole model, in place of a layer's name."""
+
+MAX_POINTS = 256
+
+Measurement = Mapping[str, Mapping[str, float]]
+"""By quantity, then by layer."""
+
+
+class History:
+    """Keeps at most `MAX_POINTS` measurements: the newest, and others spread evenly from the first on."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self._columns: dict[tuple[str, str], int] = {}
+        self._rows: list[Tensor] = []
+        self._stride = 1
+        self._count = 0
+
+    def append(self, step: int, measurement: Measurement) -> None:
+        values = {
+            self._columns.setdefault((quantity, layer), len(self._columns)): value
+            for quantity, by_layer in measurement.items()
+            for layer, value in by_layer.items()
+        }
+        row = [values.get(column, math.nan) for column in range(len(self._columns))]
+        if self.steps and step == self.steps[-1]:
+            self._count -= 1
+            del self.steps[-1], self._rows[-1]
+        elif (self._count - 1) % self._stride:  # the last was kept only for being the newest
+            del self.steps[-1], self._rows[-1]
+        if len(self.steps) >= MAX_POINTS:
+            self.steps, self._rows, self._stride = self.steps[::2], self._rows[::2], 2 * self._stride
+        self.steps.append(step)
+        self._rows.append(torch.tensor(row, dtype=torch.float32, device="cpu"))
+        self._count += 1
+
+    def layers(self, quantity: str) -> list[str]:
+        """Those for which `quantity` was ever measured."""
+        return [layer for each, layer in self._columns if each == quantity and layer != TOTAL]
+
+    def series(self, quantity: str, layer: str = TOTAL) -> Tensor:
+        """A value for each of `steps`, by default the whole model's. NaN where the layer did not run."""
+        return self._table()[:, self._columns[quantity, layer]]
+
+    def by_layer(self, quantity: str) -> Tensor:
+        """[layers, steps], in the order of `layers(quantity)`."""
+        return self._table().T[[self._columns[quantity, layer] for layer in self.layers(quantity)]]
+
+    def __contains__(self, quantity: str) -> bool:
+        return (quantity, TOTAL) in self._columns
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": list(self.steps),
+            "columns": list(self._columns),
+            "values": self._table(),
+            "stride": self._stride,
+            "count": self._count,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        history = cls()
+        history.steps, history._rows = list(state["steps"]), list(state["values"].cpu().clone())
+        history._columns = {(quantity, layer): i for i, (quantity, layer) in enumerate(state["columns"])}
+        history._stride, history._count = state["stride"], state["count"]
+        return history
+
+    def _table(self) -> Tensor:
+        table = torch.full((len(self._rows), len(self._columns)), math.nan, dtype=torch.float32, device="cpu")
+        for line, row in zip(table, self._rows, strict=True):
+            line[: len(row)] = row
+        return table

@@ -1,0 +1,108 @@
+"""`diagnose`: one call that says what a model's neurons are doing."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ebr_lightning import defaults
+from ebr_lightning.fisher.isolation import unwrapped
+from ebr_lightning.monitors.batches import check_has_forward, copied, default_inputs
+from ebr_lightning.monitors.diagnosis import Diagnosis
+from ebr_lightning.monitors.probe import Probe
+from ebr_lightning.report.write import write_report
+from ebr_lightning.settings import check_number
+from ebr_lightning.tracing import Layers, Masks
+
+
+def diagnose(
+    model: nn.Module,
+    dataloader: Iterable[Any],
+    *,
+    inputs: Callable[[Any], Any] = default_inputs,
+    layers: Layers | None = None,
+    mask: Callable[[Any], Masks] | None = None,
+    threshold_fraction: float = defaults.THRESHOLD_FRACTION,
+    max_batches: int | None = 100,
+    report: str | os.PathLike | None = None,
+    verbose: bool = True,
+) -> Diagnosis:
+    """Runs `model` in eval mode, on this rank alone, and prints a table of its hidden layers with a verdict.
+
+    The model and the random number generators are left as they were.
+
+    Args:
+        model: Any PyTorch module.
+        dataloader: Any iterable of batches. They are moved to the model's device.
+        inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
+            takes the first item of a tuple or list, and any other batch whole.
+        layers: Which layers to measure, as for `EBRCallback`.
+        mask: Maps a batch to the rows that count, as for `EBRCallback`.
+        threshold_fraction: The evidence, as a share of the rows, that "under threshold" is judged by.
+        max_batches: None takes them all.
+        report: Where to write the HTML page, if anywhere.
+        verbose: Whether to print.
+    """
+    if isinstance(dataloader, Tensor | Mapping | torch.utils.data.TensorDataset):
+        raise TypeError(
+            f"diagnose takes batches, not a {type(dataloader).__name__}. Pass a DataLoader, or [batch]."
+        )
+    if max_batches is not None:
+        check_number("max_batches", max_batches)
+    model = unwrapped(model)
+    check_has_forward(model, "pass the network inside it")
+    device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
+    probe = Probe(model, layers, mask, threshold_fraction, sync_ranks=False)
+    with _evaluating(model, device):
+        for batch in itertools.islice(dataloader, max_batches):
+            batch = move_data_to_device(batch, device)
+            arguments = copied(inputs(batch))
+            with probe.watching(batch):
+                if isinstance(arguments, dict):
+                    model(**arguments)
+                else:
+                    model(*arguments if isinstance(arguments, tuple | list) else [arguments])
+    diagnosis = probe.diagnosis()
+    if diagnosis is None or not diagnosis.layers:
+        raise ValueError("Nothing was measured: the dataloader is empty, all is masked, or no layer ran.")
+    if verbose:
+        print(diagnosis)
+    if report is not None:
+        write_report(report, diagnosis)
+    return diagnosis
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        # A loader draws its seed from the global generator.
+        stack.enter_context(
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+        )
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+            if isinstance(module, _BatchNorm) and _has_no_statistics_yet(module):
+                stack.callback(setattr, module, "track_running_stats", module.track_running_stats)
+                module.track_running_stats = False
+                stack.enter_context(module.register_forward_pre_hook(_use_batch_statistics))
+        yield
+
+
+def _has_no_statistics_yet(norm: _BatchNorm) -> bool:
+    """In eval mode such a layer would not normalise, and a sound new network would look broken."""
+    mean, variance = norm.running_mean, norm.running_var
+    if mean is None or variance is None or nn.parameter.is_lazy(mean) or isinstance(norm, nn.SyncBatchNorm):
+        return False
+    return not mean.any() and bool((variance == 1).all())
+
+
+def _use_batch_statistics(norm: nn.Module, arguments: tuple) -> None:
+    norm.training = arguments[0].numel() > arguments[0].shape[1]  # one row has no variance
