@@ -1,0 +1,168 @@
+"""What the geometry callbacks share: finding the model's passes, the schedule and the random numbers."""
+
+import contextlib
+import functools
+import inspect
+import random
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from ebr_lightning.fisher import Batch
+from ebr_lightning.fisher.isolation import unwrapped
+from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
+from ebr_lightning.geometry.probes import check_count
+from ebr_lightning.settings import check_number
+from ebr_lightning.tracing import Tap, graph_of
+from ebr_lightning.trainer.injection import PenaltyCallback, _wrapped
+
+_SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
+
+
+class GeometryCallback(PenaltyCallback):
+    """Adds `strength` times a penalty function to the loss, and logs the function as `geometry/<name>`.
+
+    Args:
+        strength: The penalty's weight.
+        every_n_steps: Apply it at every n-th step only, n times as strongly.
+        model: The name of the submodule to penalize. By default the LightningModule.
+        **options: The keyword arguments of the function.
+    """
+
+    name: ClassVar[str]
+    function: ClassVar[Callable[..., Tensor]]
+
+    def __init__(
+        self, strength: float, *, every_n_steps: int = 1, model: str | None = None, **options: Any
+    ) -> None:
+        check_number("strength", strength, allow_zero=True)
+        check_count("every_n_steps", every_n_steps)
+        if not isinstance(model, str | None):
+            raise TypeError(f"model must be the name of a submodule, not a {type(model).__name__}.")
+        try:
+            inspect.signature(type(self).function).bind(None, None, **options)
+        except TypeError as error:
+            raise TypeError(f"{type(self).__name__}: {error}.") from None
+        self.strength, self.every_n_steps, self.model, self.options = strength, every_n_steps, model, options
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(model=self.model)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+        if stage == "fit" and _SHARDING & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+            raise RuntimeError(f"{type(self).__name__} needs whole weights on each rank. Use DDP.")
+        super().setup(trainer, pl_module, stage)
+
+    def is_due(self, trainer: Trainer) -> bool:
+        # With several optimizers `global_step` jumps, and could land on a multiple at every batch.
+        automatic = trainer.lightning_module.automatic_optimization
+        step = trainer.global_step if automatic else trainer.fit_loop.total_batch_idx
+        return self.strength > 0 and step % self.every_n_steps == 0
+
+    def weighted(self, value: Tensor) -> Tensor:
+        self.record({f"geometry/{self.name}" + (f"/{self.model}" if self.model else ""): value})
+        return value * (self.strength * self.every_n_steps)
+
+
+class PassCallback(GeometryCallback):
+    """For penalties on predictions. It takes up the step's own calls of the model, so it never reads a batch.
+
+    Args:
+        model: The name of the submodule whose outputs are the predictions. By default the LightningModule if
+            the step calls it, or else the one child that holds all trainable parameters.
+        seed: With the rank and the batch's number, it fixes the penalty's random numbers. So a resumed run
+            draws the same ones, and the global generators are left alone.
+    """
+
+    def __init__(self, strength: float, *, seed: int = 0, **options: Any) -> None:
+        super().__init__(strength, **options)
+        if "generator" in options:
+            raise TypeError(f"{type(self).__name__} makes its own generator. Give it a `seed`.")
+        self.seed = seed
+        self._passes: list[ForwardPass] | None = None  # None unless a step with the penalty is running
+        self._was_due = self._is_in_pass = self._has_found_pass = self._has_seen_loss = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+        super().setup(trainer, pl_module, stage)
+        self._has_found_pass = self._has_seen_loss = False
+
+    def value(self, trainer: Trainer, passes: list[ForwardPass]) -> Tensor | None:
+        """The mean of the function over `passes`, weighted by their samples."""
+        function, options = type(self).function, self.options
+        if "generator" in inspect.signature(function).parameters:
+            options = options | {"generator": self.generator(trainer)}
+        samples = sum(each.batch.samples for each in passes)
+        terms = [function(each.model, each, **options) * (each.batch.samples / samples) for each in passes]
+        return functools.reduce(torch.add, terms) if terms else None
+
+    def generator(self, trainer: Trainer) -> torch.Generator:
+        """The source of this batch's random numbers."""
+        key = f"{self.name} {self.seed} {trainer.global_rank} {trainer.fit_loop.total_batch_idx}"
+        return torch.Generator(trainer.strategy.root_device).manual_seed(random.Random(key).getrandbits(63))
+
+    @contextlib.contextmanager
+    def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> Iterator[None]:
+        self._was_due = self.is_due(trainer)
+        with contextlib.ExitStack() as stack:
+            if self._was_due:
+                self._passes = []
+                stack.callback(setattr, self, "_passes", None)
+                stack.enter_context(twice_differentiable(pl_module))
+                for module in self._candidates(pl_module):
+                    stack.enter_context(_wrapped(module, "forward", functools.partial(self._watch, module)))
+            yield
+        if self._has_seen_loss and not self._has_found_pass:
+            raise RuntimeError(
+                f"{type(self).__name__} saw no call of {self.model or 'the model'!r} reach the loss. "
+                "Pass model='name' for the submodule that maps the inputs to the logits."
+            )
+
+    def around_backward(self) -> contextlib.AbstractContextManager:
+        # Checkpointing must recompute a block the way it first ran.
+        return twice_differentiable() if self._was_due else contextlib.nullcontext()
+
+    def penalty(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        loss: Tensor | None,
+        ignored: Collection[nn.Parameter],
+    ) -> Tensor | None:
+        if self._passes is None:
+            return None
+        reached = set() if loss is None else graph_of(loss)
+        passes = [each for each in self._passes if each.node is not None and each.node in reached]
+        self._passes = [each for each in self._passes if each not in passes]
+        self._has_seen_loss |= loss is not None
+        self._has_found_pass |= bool(passes)
+        trained = [
+            each for each in passes if each.parameters and not any(p in ignored for p in each.parameters)
+        ]
+        value = self.value(trainer, trained)
+        return None if value is None else self.weighted(value)
+
+    def _candidates(self, pl_module: LightningModule) -> list[nn.Module]:
+        if self.model is not None:
+            return [unwrapped(pl_module.get_submodule(self.model))]
+        trainable = {parameter for parameter in pl_module.parameters() if parameter.requires_grad}
+        return [
+            pl_module,
+            *(unwrapped(each) for each in pl_module.children() if trainable <= set(each.parameters())),
+        ]
+
+    def _watch(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._passes is None or self._is_in_pass or Tap.paused or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        batch = Batch(args, kwargs, None, None, Batch.of((args, kwargs)).samples)
+        self._is_in_pass = True
+        try:
+            # A model that is one layer is recorded by hooks on itself, which only a fresh call runs.
+            self._passes.append(ForwardPass(module, batch, forward if module._modules else None))
+        finally:
+            self._is_in_pass = False
+        return self._passes[-1].returned

@@ -1,0 +1,177 @@
+"""The second fundamental form of a network, damped and estimated without a matrix.
+
+The surface is the graph (sqrt(damping) theta, phi(theta)), where phi places the batch's predictions so that
+lengths are those of the Fisher metric. Its own metric is g = F + damping I. For h = d2 phi[u, v], the squared
+normal part is min_w |h - J w|^2 + damping |w|^2. Its mean over u and v of covariance g^-1 is the squared
+norm of the form.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.geometry.divergences import log_probabilities
+from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
+from ebr_lightning.geometry.plain_norms import PlainNorms
+from ebr_lightning.geometry.probes import check_count, random_signs
+from ebr_lightning.settings import check_number
+
+
+@penalty_function
+def curvature_penalty(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    damping: float = 1.0,
+    probes: int = 1,
+    orthonormal: bool = False,
+    iterations: int = 20,
+    tolerance: float = 0.01,
+    likelihood: str = "categorical",
+    class_dim: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """An estimate of the squared norm of the damped second fundamental form, unbiased in value and gradient.
+
+    Args:
+        damping: Directions whose Fisher eigenvalue is well above this count as tangent.
+        probes: Pairs of random directions.
+        orthonormal: Draw them in the surface's own frame, at five solves a pair. Otherwise they are drawn as
+            if the Fisher matrix were zero, which takes one solve and gives an upper bound.
+        iterations: The most steps of conjugate gradients in a solve. Stopping early overestimates.
+        tolerance: The relative residual at which a solve stops.
+
+    The other arguments are those of `fisher_trace_penalty`.
+    """
+    check_count("probes", probes)
+    surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
+    return surface.mean_squared_normal(probes, orthonormal, generator, needs_gradient=True)
+
+
+@penalty_function
+def curvature(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    damping: float = 1.0,
+    probes: int = 16,
+    iterations: int = 200,
+    tolerance: float = 0.01,
+    likelihood: str = "categorical",
+    class_dim: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The norm of the damped second fundamental form in an orthonormal frame, as a metric with no gradient.
+
+    It tends to `second_fundamental_form_norm` of the graph as `probes` grows. See `curvature_penalty`.
+    """
+    check_count("probes", probes)
+    surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
+    return surface.mean_squared_normal(probes, True, generator, needs_gradient=False).sqrt()
+
+
+class _Surface:
+    """Products with the derivatives of `points`, all by backward passes, which more operations support."""
+
+    def __init__(
+        self,
+        forward: ForwardPass,
+        damping: float,
+        iterations: int,
+        tolerance: float,
+        likelihood: str,
+        class_dim: int | None,
+    ) -> None:
+        check_number("damping", damping)
+        check_count("iterations", iterations)
+        check_number("tolerance", tolerance, allow_zero=True)
+        self.damping, self.iterations, self.tolerance = damping, iterations, tolerance
+        self.weights = forward.parameters
+        # Conjugate gradients do not converge on products that autocast has rounded.
+        with own_arithmetic(forward.device):
+            with PlainNorms():
+                logits = forward.repeat(batch=cast(forward.inputs(), self.weights[0].dtype))
+            points = forward.outputs(likelihood, class_dim, logits)
+            if likelihood != "gaussian":
+                points = 2 * (log_probabilities(points, likelihood) / 2).exp()
+            self.points = forward.without_padding(points).flatten() / math.sqrt(len(points))
+            # J^T c is linear in c, so differentiating it by c multiplies by J.
+            self.cotangent = torch.zeros_like(self.points, requires_grad=True)
+            self.pulled = self.pull(self.cotangent, create_graph=True)
+
+    def mean_squared_normal(
+        self, probes: int, orthonormal: bool, generator: torch.Generator | None, needs_gradient: bool
+    ) -> Tensor:
+        with own_arithmetic(self.points.device):
+            return (
+                total(self._squared_normal(orthonormal, needs_gradient, generator) for _ in range(probes))
+                / probes
+            )
+
+    def pull(self, vector: Tensor, create_graph: bool = False) -> Tensor:
+        """J^T vector."""
+        return _derivative(self.points, self.weights, vector, create_graph)
+
+    def push(self, vector: Tensor, create_graph: bool = False) -> Tensor:
+        """J vector."""
+        return _derivative(self.pulled, [self.cotangent], vector, create_graph)
+
+    def solve(self, target: Tensor) -> Tensor:
+        """g^-1 target, by conjugate gradients."""
+        solution, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
+        size = residual.dot(residual)
+        goal = size * max(self.tolerance, torch.finfo(target.dtype).eps) ** 2
+        for _ in range(self.iterations):
+            if size <= goal:
+                break
+            product = self.pull(self.push(direction)).add_(direction, alpha=self.damping)
+            step = size / direction.dot(product)
+            solution.addcmul_(direction, step)
+            residual.addcmul_(product, step, value=-1)
+            size, last_size = residual.dot(residual), size
+            direction.mul_(size / last_size).add_(residual)
+        return solution
+
+    def _squared_normal(
+        self, orthonormal: bool, needs_gradient: bool, generator: torch.Generator | None
+    ) -> Tensor:
+        """One estimate, from one pair of directions."""
+        starts = [
+            random_signs(self.pulled.shape, self.pulled, generator) / math.sqrt(self.damping) for _ in "uv"
+        ]
+        directions = starts
+        if orthonormal:
+            # u = g^-1 (J^T noise + damping start) has covariance g^-1.
+            noises = [random_signs(self.points.shape, self.points, generator) for _ in starts]
+            directions = [
+                (start + self.solve(self.pull(noise - self.push(start)))).requires_grad_(needs_gradient)
+                for start, noise in zip(starts, noises, strict=True)
+            ]
+        u, v = directions
+        bend = _derivative(self.push(u, create_graph=True), self.weights, self.cotangent, create_graph=True)
+        h = _derivative(bend, [self.cotangent], v, needs_gradient)
+        # At the minimum over w the derivative by w vanishes, so w may be a constant.
+        w = self.solve(self.pull(h.detach()))
+        value = (h - self.push(w, needs_gradient)).square().sum() + self.damping * w.dot(w)
+        if orthonormal and needs_gradient:
+            # The frame moves with the weights too. Differentiate the equation that each direction solves.
+            slopes = torch.autograd.grad(value, directions, retain_graph=True, materialize_grads=True)
+            for slope, direction, noise in zip(slopes, directions, noises, strict=True):
+                adjoint = self.push(self.solve(slope), create_graph=True)
+                moved = adjoint.dot(noise - self.push(direction.detach(), create_graph=True))
+                value = value + (moved - moved.detach())
+        return value
+
+
+def _derivative(of: Tensor, by: Sequence[Tensor], vector: Tensor, create_graph: bool) -> Tensor:
+    """A vector-Jacobian product, flattened. Zero if `of` is constant, as a linear map's derivative is."""
+    if not of.requires_grad:
+        return vector.new_zeros(sum(each.numel() for each in by))
+    parts = torch.autograd.grad(
+        of, by, vector, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )
+    return widened(torch.cat([part.to_dense().flatten() for part in parts]))

@@ -1,0 +1,105 @@
+"""The deterministic penalty that dropout amounts to, to second order."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ebr_lightning.fisher.layer import find_rule, total, widened
+from ebr_lightning.fisher.rules import Affine
+from ebr_lightning.geometry.passes import own_arithmetic, pass_of, penalty_function
+from ebr_lightning.geometry.probes import directions
+from ebr_lightning.settings import check_number
+
+
+@penalty_function
+def dropout_penalty(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    rate: float | Mapping[str, float],
+    probes: int | None = None,
+    likelihood: str = "categorical",
+    class_dim: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """What dropping each input of some layers would add to the mean loss, to second order.
+
+    That is `rate / (2 (1 - rate))` times the Fisher trace of a mask of ones on those inputs. It is the whole
+    second-order term for piecewise linear activations, and its Gauss-Newton part for others.
+
+    Args:
+        rate: One rate for the inputs of every linear and convolutional layer but the first to run, or rates
+            by module name or glob. The model's own name is "".
+
+    The other arguments are those of `fisher_trace_penalty`.
+    """
+    forward = pass_of(model, inputs)
+    with _masked(_rates_by_module(forward.model, rate)) as masks:
+        logits = forward.repeat()
+    masks = masks if isinstance(rate, Mapping) else masks[1:]
+    if not masks:
+        raise ValueError(
+            "No layer that would get dropout ran. One rate spares the first layer's inputs, which are the "
+            "data. Name layers, as in rate={'layer': 0.2}."
+        )
+    with own_arithmetic(forward.device):
+        outputs = forward.outputs(likelihood, class_dim, logits)
+        terms: list[Tensor] = []
+        for direction in directions(forward, outputs, likelihood, probes, generator):
+            gradients = torch.autograd.grad(
+                outputs, [mask for mask, _ in masks], direction, create_graph=True, materialize_grads=True
+            )
+            terms += (
+                p / (2 * (1 - p)) * widened(gradient).square().sum()
+                for gradient, (_, p) in zip(gradients, masks, strict=True)
+            )
+        return total(iter(terms)) / len(outputs)
+
+
+def _rates_by_module(model: nn.Module, rate: float | Mapping[str, float]) -> dict[nn.Module, float]:
+    for value in rate.values() if isinstance(rate, Mapping) else [rate]:
+        check_number("rate", value, allow_zero=True)
+        if value >= 1:
+            raise ValueError(f"A dropout rate must be below 1, not {value}.")
+    if not isinstance(rate, Mapping):
+        return {module: rate for module in model.modules() if _is_affine(module)}
+    rates = {}
+    for pattern, value in rate.items():
+        found = [
+            module for name, module in model.named_modules() if name == pattern or fnmatchcase(name, pattern)
+        ]
+        if not found:
+            raise ValueError(f"rate names {pattern!r}, and no module of the model matches it.")
+        rates |= dict.fromkeys(found, value)
+    return rates
+
+
+def _is_affine(module: nn.Module) -> bool:
+    rule = find_rule(module)
+    return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or bool(rule and issubclass(rule, Affine))
+
+
+@contextlib.contextmanager
+def _masked(rates: Mapping[nn.Module, float]) -> Iterator[list[tuple[Tensor, float]]]:
+    """Multiplies each module's first argument by ones. Yields the masks and their rates as they run."""
+    masks: list[tuple[Tensor, float]] = []
+
+    def multiply(rate: float, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+        input = (*args, *kwargs.values())[0]
+        if not (isinstance(input, Tensor) and input.is_floating_point()):
+            raise TypeError(f"Dropout needs floating-point inputs, and a {type(module).__name__} got none.")
+        masks.append((torch.ones_like(input, requires_grad=True), rate))
+        masked = input * masks[-1][0]
+        return ((masked, *args[1:]), kwargs) if args else (args, kwargs | {next(iter(kwargs)): masked})
+
+    with contextlib.ExitStack() as hooks:
+        for module, rate in rates.items():
+            hooks.enter_context(
+                module.register_forward_pre_hook(functools.partial(multiply, rate), with_kwargs=True)
+            )
+        yield masks

@@ -1,0 +1,49 @@
+"""The second fundamental form of a small map, from its whole Hessian."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ebr_lightning.geometry.plain_norms import PlainNorms
+
+MAX_HESSIAN_ELEMENTS = 2**24
+
+
+def second_fundamental_form_norm(f: Callable[[Tensor], Tensor], theta: Tensor) -> Tensor:
+    """How much the surface that `f` traces bends at `f(theta)`, whichever way it is parametrised.
+
+    It is the Frobenius norm, in an orthonormal frame of the tangent space, of the part of the Hessian that
+    is normal to the surface. Directions in which `f` does not move are no part of the frame. A surface that
+    fills its space has no normal, and gives 0: see `curvature` for networks.
+
+    Args:
+        f: A function that `torch.func` can differentiate. Outputs x parameters^2 may be at most 2^24.
+        theta: A floating-point tensor of any shape. The result is differentiable in it.
+    """
+    if not (isinstance(theta, Tensor) and theta.is_floating_point() and theta.numel()):
+        raise TypeError(f"theta must be a floating-point tensor with at least one entry, not {theta!r}.")
+
+    def flat(point: Tensor) -> Tensor:
+        with PlainNorms():
+            return f(point.view_as(theta)).flatten()
+
+    point = theta.flatten()
+    outputs = len(flat(point))
+    if outputs * len(point) ** 2 > MAX_HESSIAN_ELEMENTS:
+        raise ValueError(
+            f"The Hessian of {outputs:,} outputs in {len(point):,} parameters has more than "
+            f"{MAX_HESSIAN_ELEMENTS:,} entries. Use `curvature`, which forms no matrix."
+        )
+    # Forward mode costs a pass for each parameter, and the size limit allows far more outputs than those.
+    jacobian = torch.func.jacfwd(flat)(point)
+    hessian = torch.func.jacfwd(torch.func.jacfwd(flat))(point)
+    if not (jacobian.isfinite().all() and hessian.isfinite().all()):
+        raise ValueError("The derivatives of f at theta are not finite.")
+    # With J^+ J^+T the inverse metric, no eigenvectors are needed, whose gradient fails on a sphere.
+    inverse = torch.linalg.pinv(jacobian)
+    normal = hessian - torch.tensordot(jacobian, torch.tensordot(inverse, hessian, 1), 1)
+    mixed = normal @ (inverse @ inverse.T)
+    squared = (mixed * mixed.mT).sum()
+    is_flat = squared <= 0
+    return squared.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)

@@ -1,0 +1,138 @@
+"""The Frobenius norm of the K-FAC Fisher matrix as a penalty."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ebr_lightning.fisher.kfac import Kfac
+from ebr_lightning.fisher.recording import FROZEN
+from ebr_lightning.fisher.structure import of_kind
+from ebr_lightning.geometry.passes import ForwardPass, options_of, own_arithmetic, pass_of, penalty_function
+from ebr_lightning.geometry.probes import directions
+from ebr_lightning.regularizer.ranks import _with_gradient_of, is_distributed
+
+_USE_THE_TRACE = "Use fisher_trace_penalty, which covers any model."
+
+
+@penalty_function
+def kfac_norm_penalty(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    likelihood: str = "categorical",
+    class_dim: int | None = None,
+    sync_ranks: bool = True,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The batch's `frobenius_norm` as `FisherInformation("kfac", "exact")` reports it, with its gradient.
+
+    It takes a backward pass for each class but one, as the norm of sampled factors would be biased.
+
+    Args:
+        sync_ranks: Pool the factors of all ranks, which must all call this. The ranks' gradients then average
+            to that of one large batch.
+
+    The other arguments are those of `fisher_trace_penalty`.
+    """
+    forward = pass_of(model, inputs)
+    norm = pooled_kfac_norm(
+        [forward],
+        forward.device,
+        likelihood=likelihood,
+        class_dim=class_dim,
+        sync_ranks=sync_ranks,
+        generator=generator,
+    )
+    assert norm is not None
+    return norm
+
+
+def pooled_kfac_norm(
+    passes: Sequence[ForwardPass],
+    device: torch.device,
+    *,
+    likelihood: str = "categorical",
+    class_dim: int | None = None,
+    sync_ranks: bool = True,
+    generator: torch.Generator | None = None,
+) -> Tensor | None:
+    """Of any number of passes. A rank with none still takes its turn in the all-reduce."""
+    sums: dict[str, Tensor] = {}
+    with own_arithmetic(device):
+        for forward in passes:
+            for key, term in _factors(forward, likelihood, class_dim, generator).items():
+                sums[key] = sums[key] + term if key in sums else term
+        if sync_ranks and is_distributed():
+            sums = _over_ranks(sums, device)
+        return _frobenius_norm(sums) if passes else None
+
+
+class _DifferentiableKfac(Kfac):
+    """Whole factors from plain products, where the metric fills triangles in place."""
+
+    def _add_factor(self, key: str, rows: Tensor, ones: bool) -> None:
+        is_wide = rows.shape[-1] > self.options.max_factor_size
+        rows = functional.pad(rows, (0, 1), value=1.0) if ones else rows
+        self.add_to(key, rows.square().sum(1) if is_wide else rows.mT @ rows)
+
+    def add_to(self, key: str, term: Tensor) -> None:
+        self.sums[key] = self.sums[key] + term if key in self.sums else term
+
+
+def _factors(
+    forward: ForwardPass, likelihood: str, class_dim: int | None, generator: torch.Generator | None
+) -> dict[str, Tensor]:
+    outputs, recording = forward.outputs(likelihood, class_dim), forward.recording
+    layers = forward.layers(outputs)
+    if missed := [f"{name} ({why})" for name, why in recording.left_out.items() if why != FROZEN]:
+        raise ValueError(f"K-FAC has no block for {', '.join(missed)}. {_USE_THE_TRACE}")
+    if forward.uses_batch_statistics():  # Gradients cross between samples, so only shapes can tell.
+        shapes = (layer.row_shape(call.module, call.output_shape) for layer in layers for call in layer.calls)
+        has_rows_by_sample = all(shape and shape[0] % len(outputs) == 0 for shape in shapes)
+    else:
+        has_rows_by_sample = forward.separates_samples()
+    if not has_rows_by_sample:
+        raise ValueError(f"K-FAC needs the samples along each layer's first dimension. {_USE_THE_TRACE}")
+    structure = _DifferentiableKfac(forward.model, options_of(likelihood, class_dim))
+    columns = directions(forward, outputs, likelihood, None, generator)
+    structure.add(
+        recording, (recording.backward(each, create_graph=True) for each in columns), forward.batch.masks
+    )
+    return structure.sums | {"samples": outputs.new_full((), len(outputs))}
+
+
+def _over_ranks(sums: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Ranks may have run different layers, so they first agree on the keys."""
+    reports: list = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, {key: (term.shape, term.dtype) for key, term in sums.items()})
+    layout = {key: value for report in reports for key, value in report.items()}
+    if not layout:
+        return {}
+    dtype = layout["samples"][1]
+    terms = [
+        sums[key].flatten().to(dtype)
+        if key in sums
+        else torch.zeros(shape.numel(), dtype=dtype, device=device)
+        for key, (shape, _) in layout.items()
+    ]
+    local = torch.cat(terms)
+    pooled = local.detach().clone()
+    dist.all_reduce(pooled)
+    parts = _with_gradient_of(local, pooled).split([len(term) for term in terms])
+    return {key: part.view(layout[key][0]) for key, part in zip(layout, parts, strict=True)}
+
+
+def _frobenius_norm(sums: Mapping[str, Tensor]) -> Tensor:
+    blocks = [_norms(diagonal.reshape(1, -1)) for diagonal in of_kind(sums, "diagonal").values()]
+    for name, rows in of_kind(sums, "rows").items():
+        blocks.append(_norms(sums[f"A/{name}"]) / rows.clamp_min(1) * _norms(sums[f"G/{name}"]))
+    return torch.linalg.vector_norm(torch.cat(blocks)) / sums["samples"]
+
+
+def _norms(groups: Tensor) -> Tensor:
+    """Unlike the root of a sum of squares, this has a gradient at zero, where a dead layer's factor is."""
+    return torch.linalg.vector_norm(groups.flatten(1), dim=1)

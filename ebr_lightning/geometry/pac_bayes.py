@@ -1,0 +1,164 @@
+"""Catoni's PAC-Bayes bound for Gaussian noise on the weights, as a penalty and as a certificate.
+
+For a loss in [0, 1], n independent samples, and a prior P and a number lam chosen without them, it holds with
+probability 1 - epsilon that, for every distribution Q over weights,
+
+    risk(Q) <= empirical risk(Q) + lam / (8 n) + (KL(Q || P) + log(1 / epsilon)) / lam.
+
+Here Q = N(weights, spread^2 I) and P = N(prior, spread^2 I).
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ebr_lightning.fisher import Batch
+from ebr_lightning.fisher.batch import logits_of
+from ebr_lightning.fisher.isolation import isolated, unwrapped
+from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.geometry.passes import unnoticed
+from ebr_lightning.geometry.probes import check_count
+from ebr_lightning.settings import check_number
+
+
+class Certificate(NamedTuple):
+    """About the classifier that draws fresh noisy weights for each prediction."""
+
+    bound: float
+    """On its error rate for new data. 1 says nothing."""
+    empirical_error: float
+    """Its estimated error rate on the training data."""
+    kl: float
+    """From its distribution over weights to the prior."""
+
+
+def pac_bayes_penalty(
+    model: nn.Module,
+    prior: Mapping[str, Tensor],
+    *,
+    spread: float,
+    samples: int,
+    lam: float | None = None,
+    epsilon: float = 0.05,
+) -> Tensor:
+    """What Catoni's bound adds to the empirical risk. Its gradient draws the weights towards `prior`.
+
+    Args:
+        prior: A copy of `model.state_dict()` from before the model saw the training data.
+        spread: The standard deviation of the noise on each trainable weight.
+        samples: The size of the training set.
+        lam: Catoni's lambda, by default `samples`. A larger one pulls less.
+        epsilon: The probability that the bound fails.
+    """
+    _check(spread, epsilon)
+    check_count("samples", samples)
+    lam = samples if lam is None else lam
+    check_number("lam", lam)
+    return _gap(_kl(unwrapped(model), prior, spread), samples, lam, epsilon)
+
+
+def pac_bayes_bound(
+    model: nn.Module,
+    prior: Mapping[str, Tensor],
+    inputs: Any,
+    targets: Tensor,
+    *,
+    spread: float,
+    epsilon: float = 0.05,
+    draws: int = 2000,
+    batch_size: int = 32,
+    seed: int = 0,
+) -> Certificate:
+    """A bound on the noisy classifier's error rate that holds with probability `1 - epsilon`.
+
+    Half of `epsilon` pays for estimating the empirical error from `draws` sets of weights, and half for
+    choosing the best of a fixed list of lambdas. `prior` and `spread` must not depend on these samples: after
+    trying k spreads, pass `epsilon / k`.
+
+    Args:
+        inputs: The whole training set, as a tensor or a tuple or dict of them.
+        targets: Its class indices.
+        batch_size: Samples that each draw is tried on.
+
+    The other arguments are those of `pac_bayes_penalty`.
+    """
+    _check(spread, epsilon)
+    check_count("draws", draws)
+    check_count("batch_size", batch_size)
+    model, data = unwrapped(model), Batch.of(inputs, targets)
+    if targets.ndim != 1 or targets.is_floating_point() or not len(targets):
+        raise ValueError(
+            f"targets must hold one class index a sample, not {targets.dtype} {tuple(targets.shape)}."
+        )
+    with torch.no_grad():
+        kl = _kl(model, prior, spread).item()
+    _check_the_rest_is_unchanged(model, prior)
+    error = _noisy_error(model, data, spread, draws, batch_size, seed)
+    sampling_gap = math.sqrt(math.log(2 / epsilon) / (2 * draws))  # Hoeffding's inequality
+    # Past 8 n the bound exceeds 1.
+    lambdas = [2 ** (step / 2) for step in range(math.ceil(2 * math.log2(8 * data.samples)))]
+    gap = min(_gap(kl, data.samples, lam, epsilon / (2 * len(lambdas))) for lam in lambdas)
+    return Certificate(min(1.0, error + sampling_gap + gap), error, kl)
+
+
+def _check(spread: float, epsilon: float) -> None:
+    check_number("spread", spread)
+    check_number("epsilon", epsilon)
+    if epsilon >= 1:
+        raise ValueError(f"epsilon is a probability, and must be below 1, not {epsilon}.")
+
+
+def _gap(kl: Any, samples: int, lam: float, epsilon: float) -> Any:
+    return lam / (8 * samples) + (kl - math.log(epsilon)) / lam
+
+
+def _kl(model: nn.Module, prior: Mapping[str, Tensor], spread: float) -> Tensor:
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if not weights:
+        raise ValueError("No parameter of the model requires a gradient, so none would get noise.")
+    for name, weight in weights.items():
+        if name not in prior or prior[name].shape != weight.shape:
+            raise ValueError(f"The prior has no entry {name!r} of shape {tuple(weight.shape)}.")
+        if prior[name].data_ptr() == weight.data_ptr():
+            raise ValueError(
+                f"The prior's {name!r} is the model's own tensor, and moves with it. Take "
+                "copy.deepcopy(model.state_dict()) before training."
+            )
+    moves = (widened(weight) - prior[name].detach().to(weight.device) for name, weight in weights.items())
+    return total(move.square().sum() for move in moves) / (2 * spread**2)
+
+
+def _check_the_rest_is_unchanged(model: nn.Module, prior: Mapping[str, Tensor]) -> None:
+    for name, value in model.state_dict(keep_vars=True).items():
+        is_fixed = isinstance(value, Tensor) and not value.requires_grad
+        if is_fixed and not (name in prior and torch.equal(value, prior[name].to(value))):
+            raise ValueError(
+                f"{name!r} gets no noise and differs from the prior, so no bound holds. Keep running "
+                "statistics and frozen weights as they are in the prior, or use GroupNorm or LayerNorm."
+            )
+
+
+def _noisy_error(
+    model: nn.Module, data: Batch, spread: float, draws: int, batch_size: int, seed: int
+) -> float:
+    """The mean of `draws` independent numbers in [0, 1], each an unbiased estimate of the empirical risk."""
+    device = next(model.parameters()).device
+    mistakes = torch.zeros((), dtype=torch.long, device=device)
+    with isolated(model, device, seed, dropout=False), torch.no_grad():
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        for _ in range(draws):
+            batch = data.take(torch.randint(data.samples, (batch_size,)).tolist()).map(lambda t: t.to(device))
+            noisy: dict[Tensor, Tensor] = {
+                w: (w + spread * torch.randn_like(widened(w))).to(w.dtype) for w in weights
+            }
+            with unnoticed(model, noisy):
+                logits = logits_of(model(*batch.args, **batch.kwargs))
+            if logits.ndim != 2 or logits.shape[1] < 2:
+                raise ValueError(
+                    f"The bound needs a logit for each class, not outputs {tuple(logits.shape)}."
+                )
+            mistakes += (logits.argmax(1) != batch.targets).sum()
+    return mistakes.item() / (draws * batch_size)

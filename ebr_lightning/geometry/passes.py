@@ -1,0 +1,223 @@
+"""A forward pass that penalties can differentiate twice, or repeat with other weights."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ebr_lightning.fisher import Batch, FisherOptions, Layer, Recording
+from ebr_lightning.fisher.batch import logits_of
+from ebr_lightning.fisher.forward import _for_likelihood
+from ebr_lightning.fisher.isolation import unwrapped
+from ebr_lightning.tracing import graph_of, paused
+
+P = ParamSpec("P")
+
+_NO_CHECKPOINTS = (
+    "This penalty runs the model a second time, which activation checkpointing would recompute wrongly "
+    "in the backward pass. Turn checkpointing off."
+)
+
+
+class ForwardPass:
+    """Runs `model(inputs)`. Given to a penalty in place of the inputs, it saves that penalty a forward pass.
+
+        forward = ForwardPass(model, x)
+        loss = criterion(forward.returned, y) + 0.01 * fisher_trace_penalty(model, forward)
+
+    Args:
+        model: Returns a tensor with the samples along its first dimension, or something with `logits`.
+        inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments.
+        call: What to run, if not `model` itself.
+    """
+
+    def __init__(self, model: nn.Module, inputs: Any, call: Callable[..., Any] | None = None) -> None:
+        self.model = unwrapped(model)
+        self.batch = inputs if isinstance(inputs, Batch) else Batch.of(inputs)
+        if not self.batch.samples:
+            raise ValueError("The batch is empty.")
+        self.device = next(self.model.parameters(), self.batch.tensors[0]).device
+        self._call = call or self.model
+        # What a repeat starts from, as the pass may change all three.
+        self._inputs = self.batch.map(torch.clone)
+        self._buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
+        self._random_states = _random_states(self.device)
+        # Told of more samples, it would expand position embeddings, and this may be the real training pass.
+        with twice_differentiable(self.model), Recording(self.model, samples=1) as self.recording:
+            self.returned = (call or model)(*self.batch.args, **self.batch.kwargs)
+        self.recording.samples = self.batch.samples
+        self.logits = logits_of(self.returned)
+        self.node, self._version = self.logits.grad_fn, self.logits._version
+
+    @functools.cached_property
+    def parameters(self) -> list[nn.Parameter]:
+        """The model's trainable parameters that the outputs depend on."""
+        nodes = graph_of(self.logits)
+        if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
+            raise RuntimeError(
+                "Reentrant checkpointing hides layers from the penalty. Pass use_reentrant=False."
+            )
+        leaves = {getattr(node, "variable", None) for node in nodes}
+        return [parameter for parameter in self.model.parameters() if parameter in leaves]
+
+    def outputs(self, likelihood: str, class_dim: int | None, logits: Tensor | None = None) -> Tensor:
+        """The logits of this pass or of a repeat, with any classes last, in float32 or wider."""
+        if logits is None and self.logits._version != self._version:
+            raise RuntimeError(
+                "The model's outputs were changed in place before the penalty could read them."
+            )
+        logits = self.logits if logits is None else logits
+        return _for_likelihood(logits, self.batch.samples, options_of(likelihood, class_dim))
+
+    def layers(self, outputs: Tensor) -> list[Layer]:
+        """The recorded layers. `recording.backward` then starts from `outputs`."""
+        self.recording.layers = []
+        self.recording.finish(outputs)
+        return self.recording.layers
+
+    def uses_batch_statistics(self) -> bool:
+        """Whether a sample's outputs depend on the other samples."""
+        norms = (module for module in self.model.modules() if isinstance(module, _BatchNorm))
+        return any(norm.training or norm.running_mean is None for norm in norms)
+
+    def separates_samples(self) -> bool:
+        """Whether the rows of each of `layers` are the samples, in order."""
+        with self._same_random_numbers():
+            return self.recording.separates_samples(self.batch.tensors)
+
+    def without_padding(self, values: Tensor) -> Tensor:
+        """`values`, shaped like the outputs, with zeros where the inputs' attention mask has them."""
+        mask = self.batch.output_mask(self.model, values)
+        return values if mask is None else values.where(mask, 0)
+
+    def inputs(self) -> Batch:
+        """A copy of the inputs as they were before the pass."""
+        return self._inputs.map(torch.clone)
+
+    def repeat(self, weights: Mapping[Tensor, Tensor] | None = None, batch: Batch | None = None) -> Tensor:
+        """The logits of the same pass, dropout masks included, with `weights` swapped in."""
+        batch = batch or self.inputs()
+        replacements = {buffer: before.clone() for buffer, before in self._buffers.items()} | dict(
+            weights or {}
+        )
+        with (
+            unnoticed(self.model, replacements),
+            twice_differentiable(self.model),
+            self._same_random_numbers(),
+            torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS),
+        ):
+            return logits_of(self._call(*batch.args, **batch.kwargs))
+
+    @contextlib.contextmanager
+    def _same_random_numbers(self) -> Iterator[None]:
+        """Inside, the global generators are as this pass found them. Afterwards they are as before."""
+        now = _random_states(self.device)
+        _set_random_states(self._random_states)
+        try:
+            yield
+        finally:
+            _set_random_states(now)
+
+
+def penalty_function(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Keeps `function` out of compiled graphs, and lets it give a plain value where gradients are off."""
+
+    @torch.compiler.disable
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        with torch.inference_mode(False), torch.enable_grad():
+            return function(*args, **kwargs).detach()
+
+    return wrapper
+
+
+def pass_of(model: nn.Module, inputs: Any) -> ForwardPass:
+    """`inputs` if it is a pass already, otherwise a new one that leaves no mark on the model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"The first argument must be the model, a torch.nn.Module; got {type(model).__name__}."
+        )
+    model = unwrapped(model)
+    if not isinstance(inputs, ForwardPass):
+        copies = {buffer: buffer.clone() for buffer in model.buffers()}
+        no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS)
+        with unnoticed(model, copies), no_checkpoints:
+            inputs = ForwardPass(model, Batch.of(inputs).map(torch.clone))
+        inputs._buffers = {buffer: buffer.clone() for buffer in copies}
+    elif inputs.model is not model:
+        raise ValueError("This ForwardPass ran another model.")
+    if not inputs.parameters:
+        raise ValueError(
+            "The outputs depend on no trainable parameter. The model is frozen, or ran without gradients."
+        )
+    return inputs
+
+
+@contextlib.contextmanager
+def unnoticed(model: nn.Module, replacements: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Inside, no regularizer or monitor sees the model run, and it holds other parameters or buffers."""
+    tables: list[dict[str, Any]] = [table for m in model.modules() for table in (m._parameters, m._buffers)]
+    saved = [(table, dict(table)) for table in tables if table]
+    was_caching = torch.is_autocast_cache_enabled()
+    try:
+        # A cast cached here, perhaps without a graph, would be taken up by the surrounding step.
+        torch.set_autocast_cache_enabled(False)
+        for table, tensors in saved:
+            table.update({name: replacements[old] for name, old in tensors.items() if old in replacements})
+        with paused():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+        for table, tensors in saved:
+            table.update(tensors)
+
+
+@contextlib.contextmanager
+def twice_differentiable(model: nn.Module | None = None) -> Iterator[None]:
+    """Turns off what has no second derivative: compiled code, fused attention and cuDNN's RNNs."""
+    with (
+        torch.compiler.set_stance("force_eager"),
+        sdpa_kernel(SDPBackend.MATH),
+        contextlib.ExitStack() as stack,
+    ):
+        if model is not None and any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        yield
+
+
+@contextlib.contextmanager
+def own_arithmetic(device: torch.device) -> Iterator[None]:
+    """A penalty's own sums are in full precision, and its sigmoids are not the model's activations."""
+    with torch.autocast(device.type, enabled=False), paused():
+        yield
+
+
+def cast(batch: Batch, dtype: torch.dtype) -> Batch:
+    return batch.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+@functools.cache
+def options_of(likelihood: Any, class_dim: int | None) -> FisherOptions:
+    return FisherOptions(likelihood=likelihood, class_dim=class_dim)
+
+
+def _random_states(device: torch.device) -> dict[torch.device, Tensor]:
+    states = {torch.device("cpu"): torch.get_rng_state()}
+    if device.type != "cpu":
+        states[device] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def _set_random_states(states: Mapping[torch.device, Tensor]) -> None:
+    for device, state in states.items():
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
