@@ -1,5 +1,6 @@
 """Interleaved timing, and the description of the machine that goes with every result."""
 
+import argparse
 import gc
 import platform
 import random
@@ -32,6 +33,33 @@ def interleaved(
             synchronize()
             seconds[name].append((time.perf_counter() - start) / calls)
     return {name: torch.tensor(times[1:], dtype=torch.float64) for name, times in seconds.items()}
+
+
+def rounds_within(
+    seconds: float, runs: Mapping[str, Callable[[], object]], device: torch.device, calls: int = 1
+) -> int:
+    """How many rounds fit in about `seconds`, and at least five."""
+    return max(
+        int(seconds / sum(each.item() * calls for each in interleaved(runs, 1, device, calls).values())), 5
+    )
+
+
+def added(seconds: Mapping[str, torch.Tensor], baseline: str) -> dict[str, float]:
+    """What each run adds to the baseline: the median of the differences within a round."""
+    return {
+        name: (times - seconds[baseline]).median().item()
+        for name, times in seconds.items()
+        if name != baseline
+    }
+
+
+def common_arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="do less, in under two minutes")
+    parser.add_argument("--seconds", type=float, default=5, help="timing budget for each case")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--out", type=Path, default=Path("outputs"), help="folder for the results")
+    return parser
 
 
 def environment(device: torch.device) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Rule, penalty_from_sums, rule_table, signed_sums
+from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Rule, Rules, penalty_from_sums, rule_table, signed_sums
 from ebr_lightning.settings import Settings, check_choice
 
 EvidenceKind = Literal["tanh", "sigmoid", "softsign", "hardtanh", "radial"]
@@ -119,7 +119,7 @@ def _checked_sums(z: Tensor, neuron_dim: int, mask: Tensor | None, backend: Back
     return signed_sums(z, neuron_dim, EVIDENCE_KINDS[evidence], rows, backend)
 
 
-def _table(rule: Rule, neurons: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _table(rule: Rule, neurons: int, dtype: torch.dtype, device: torch.device) -> Rules:
     return rule_table([rule], [neurons], dtype, device)
 
 

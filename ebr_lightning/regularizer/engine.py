@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
-from ebr_kernels import penalty_from_sums, rule_table
+from ebr_kernels import Rules, penalty_from_sums, rule_table
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.layers import Catalogue, Spec, check_batch_size, check_masks
 from ebr_lightning.regularizer.pooling import arrange, concatenate, sum_calls
@@ -189,5 +189,5 @@ def _count_rows(chosen: list[tuple[Spec, Call]]) -> dict[Spec, int]:
 
 
 @functools.lru_cache(maxsize=32)
-def _rule_table(specs: tuple[Spec, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _rule_table(specs: tuple[Spec, ...], dtype: torch.dtype, device: torch.device) -> Rules:
     return rule_table([spec.rule for spec in specs], [spec.width for spec in specs], dtype, device)

@@ -66,15 +66,13 @@ class Catalogue:
         chosen, unreached = [], []
         last_index: dict[Layer, int] = {}
         for call in calls:
-            layer = self.layers.get(call.site.key) or self._add(call)
+            layer = self.layers.get(call.key) or self._add(call)
             index = last_index[layer] = last_index.get(layer, -1) + 1
             if reached is None:
                 is_used = True
-            elif call.compiled:
-                # A compiled graph is a single node, so what the loss ignores in it is known from an eager step.
-                is_used = index not in layer.unused_calls and (
-                    call.sums is None or call.sums.grad_fn in reached
-                )
+            elif call.shape_carrier is not None:
+                # A compiled graph is one node, so only an eager step shows what the loss ignores in it.
+                is_used = index not in layer.unused_calls and call.compiled_node() in reached
             else:
                 is_used = call.node in reached
                 if is_used:
@@ -93,7 +91,7 @@ class Catalogue:
 
     def _add(self, call: Call) -> Layer:
         self._hosts.add(call.site.host.name)
-        return self.layers.setdefault(call.site.key, Layer(call, self._rule(call.site)))
+        return self.layers.setdefault(call.key, Layer(call, self._rule(call.site)))
 
     def _admit(self, layer: Layer, call: Call, is_hidden: HiddenTest) -> bool:
         """Whether a call that reaches the loss is penalized."""

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.utils.hooks import RemovableHandle
 
 from ebr_kernels import Backend, activate_in_place_with_sums, activate_with_sums, signed_sums
@@ -18,21 +18,21 @@ LARGE_ON_CPU = 2**16
 class Call:
     """One run of an activation. It holds the sums, or the pre-activations to sum later, or neither."""
 
-    def __init__(self, site: Site, z: Tensor) -> None:
-        self.site = site
-        # A symbolic shape cannot leave a compiled checkpoint, but an empty tensor can carry it out.
-        self._shape = z.new_empty((0, *z.shape)) if is_compiling() else z.shape
-        self.sums: Tensor | None = None
-        self.z: Tensor | None = None
-        self.original: Tensor | None = None
-        self.version = 0
-        self.node: Node | None = None
-        self.compiled = self.deferred = self.transformed = False
-        self.sources_before = 0
+    shape: torch.Size
+    shape_carrier: Tensor | None = None
+    """Set under torch.compile, where a symbolic shape cannot leave a checkpoint but an empty tensor can."""
+    sums: Tensor | None = None
+    z: Tensor | None = None
+    original: Tensor | None = None
+    """The tensor of which `z` may be a copy, and its `version` at the time."""
+    version = 0
+    node: Node | None = None
+    deferred = transformed = False
+    sources_before = 0
 
-    @property
-    def shape(self) -> torch.Size:
-        return self._shape.shape[1:] if isinstance(self._shape, Tensor) else self._shape
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.key = site.key
 
     @property
     def width(self) -> int:
@@ -41,6 +41,14 @@ class Call:
     @property
     def rows(self) -> int:
         return self.shape.numel() // max(self.width, 1)
+
+    def compiled_node(self) -> Node | None:
+        """The compiled graph's node or, if the backend left autograd alone, that of the pre-activations."""
+        node = None if self.sums is None else self.sums.grad_fn
+        if node is not None and node.name().startswith("Clone"):
+            for _ in ("clone", "sums", "clone"):
+                node = node and node.next_functions[0][0]
+        return node
 
 
 class Recorder(Listener):
@@ -65,6 +73,8 @@ class Recorder(Listener):
         while link is not None:
             event, link = link
             events.append(event)
+            if isinstance(event, Call) and event.shape_carrier is not None:
+                event.shape = event.shape_carrier.shape[1:]
         self.tracer.rewind()
         if self._stale_watch is not None:
             self._stale_watch.remove()
@@ -78,7 +88,7 @@ class Recorder(Listener):
         elif call.original is None:
             return
         elif call.original._version == call.version:
-            self._never_overwritten.add(call.site.key)
+            self._never_overwritten.add(call.key)
         elif call.z is call.original:
             raise RuntimeError(
                 f"The pre-activations of {call.site.name} were modified in place in this step, though not in "
@@ -95,19 +105,21 @@ class Recorder(Listener):
             if not is_compiling() and _in_backward() and torch.is_grad_enabled() and z.requires_grad:
                 # Checkpointing is recomputing. It must find the same tensors saved as the first time.
                 replayed = self.replay.inject(site, z)
-                return None if replayed or not site.selected else self._sum_if_large(Call(site, z), z)
+                return None if replayed or not site.selected else self._sum_if_large(Call(site), z)
             return None
-        call = self._current = Call(site, z)
+        call = Call(site)
         self._log = call, self._log
-        if not site.selected:
-            return None
         if is_compiling():
-            call.compiled = True
-            if z.requires_grad:
+            call.shape_carrier = z.new_empty((0, *z.shape))
+            if site.selected and z.requires_grad:
                 # Inductor drops both copies. One guards z from in-place ops; without the other, an autograd
                 # function's output cannot leave a compiled checkpoint.
                 call.sums = self._sums(site, z.clone()).clone()
-        elif torch._C._are_functorch_transforms_active():
+            return None
+        self._current, call.shape = call, z.shape
+        if not site.selected:
+            return None
+        if torch._C._are_functorch_transforms_active():
             call.transformed = True
         elif not torch.is_grad_enabled():
             call.sums, call.deferred = self._sums(site, z), True
@@ -119,8 +131,10 @@ class Recorder(Listener):
         return None
 
     def after_activation(self, site: Site, y: Tensor) -> None:
+        if is_compiling():
+            return
         call, self._current = self._current, None
-        if call is not None and not call.compiled and not is_compiling():
+        if call is not None:
             call.node = node_of(y)
             if self.follows_train_mode and self._stale_watch is None and call.node is not None:
                 self._stale_watch = call.node.register_prehook(self._drop_if_graph_is_freed)
@@ -153,7 +167,7 @@ class Recorder(Listener):
     def _keep(self, call: Call, z: Tensor) -> None:
         """A layer's pre-activations are copied until a step has shown that nothing writes to them."""
         call.original, call.version = z, z._version
-        call.z = z if call.site.key in self._never_overwritten and not call.site.kind.in_place else z.clone()
+        call.z = z if call.key in self._never_overwritten and not call.site.kind.in_place else z.clone()
 
     def _sums(self, site: Site, z: Tensor) -> Tensor:
         return signed_sums(z, site.neuron_dim, site.kind.squash, site.row_mask(z), self._backend)

@@ -16,7 +16,9 @@ def node_of(tensor: Tensor) -> Node | None:
 
 def graph_of(loss: Tensor) -> set[Node | None]:
     """Every node that backward would visit, and None."""
-    return {loss.grad_fn, *ancestors([loss.grad_fn])}
+    nodes = ancestors([loss.grad_fn])
+    nodes.add(loss.grad_fn)
+    return nodes
 
 
 def ancestors(nodes: Iterable[Node | None]) -> set[Node | None]:

@@ -164,7 +164,10 @@ def _may_activate(module: nn.Module) -> bool:
     )
     home = getattr(forward, "__module__", None) or ""
     is_plain = home.startswith("torch.nn.modules.") and not home.endswith((".activation", ".transformer"))
-    return "forward" in module.__dict__ or not is_plain
+    replaced = module.__dict__.get("forward")
+    while (tap := _tap_behind(replaced)) is not None:
+        replaced = tap._replaced
+    return replaced is not None or not is_plain
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch._dynamo import config as dynamo_config
 from torch._ops import HigherOrderOperator
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -20,6 +20,10 @@ from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matchin
 from ebr_lightning.tracing.taps import Tap, make_taps
 
 _BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+# A compiled graph has its report built in, but torch.compile's "eager" backend runs it under the mode again.
+# These no-ops bracket what must not be reported twice. Other backends trace them away.
+_BEGIN_REPORTED, _END_REPORTED = torch.ops.aten.positive.default, torch.ops.aten.resolve_neg.default
 
 
 class Site(NamedTuple):
@@ -207,12 +211,16 @@ class Tracer:
                 mask = host.mask if source.mask is None else source.mask
                 site = Site(source, self._ordinal, self._weights, host, kind, axis, mask)
                 self._ordinal += 1
+                if is_compiling():
+                    _BEGIN_REPORTED(z)
                 y = self.listener.before_activation(site, z)
         if y is None:
             y = activate(*args, **kwargs)
         if site is not None:
             with DisableTorchFunction():
                 self.listener.after_activation(site, y)
+                if is_compiling():
+                    _END_REPORTED(y)
         return y
 
     def _run_without_mode(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -228,16 +236,19 @@ class _ActivationMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
+        self.reported_depth = 0
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in FUNCTIONS:
-            if not (Tap.paused or self.tracer._inside_activation):
+            if not (Tap.paused or self.tracer._inside_activation or self.reported_depth):
                 return self.tracer._report(FUNCTIONS[func](*args, **kwargs), func, args, kwargs)
-        elif func in _BACKWARD_FUNCTIONS or isinstance(func, HigherOrderOperator):
-            return self.tracer._run_without_mode(func, args, kwargs)
         elif func is checkpoint:  # only torch.compile routes it through here
             return func(self._around(args[0]), *args[1:], **kwargs)
+        elif func in _BACKWARD_FUNCTIONS or isinstance(func, HigherOrderOperator):
+            return self.tracer._run_without_mode(func, args, kwargs)
+        elif func is _BEGIN_REPORTED or func is _END_REPORTED:
+            self.reported_depth += 1 if func is _BEGIN_REPORTED else -1
         return func(*args, **kwargs)
 
     def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:

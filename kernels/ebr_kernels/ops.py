@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ebr_kernels import twin
 from ebr_kernels.backends import select
-from ebr_kernels.spec import Activation, Backend, Job, Rule, Squash
+from ebr_kernels.spec import Activation, Backend, Job, Rule, Rules, Squash
 
 
 def signed_sums(
@@ -29,7 +29,7 @@ def activate_with_sums(
 
 
 def penalty_from_sums(
-    sums: Tensor, rules: Tensor, scale: float = 1.0, backend: Backend = "auto"
+    sums: Tensor, rules: Rules, scale: float = 1.0, backend: Backend = "auto"
 ) -> tuple[Tensor, Tensor]:
     """`scale` times the penalty, and the mean shortfall. `rules` comes from `rule_table`."""
     return _Penalty.apply(sums, rules, scale, backend)
@@ -37,11 +37,14 @@ def penalty_from_sums(
 
 def rule_table(
     rules: Sequence[Rule], widths: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Repeats each layer's rule for each of its neurons, as [fields, neurons]."""
+) -> Rules:
+    """Repeats each layer's rule for each of its neurons."""
     columns = torch.tensor([[float(field) for field in rule] for rule in rules], dtype=dtype, device=device)
-    return torch.cat(
-        [column[:, None].expand(-1, width) for column, width in zip(columns, widths, strict=True)], 1
+    blocks = [column[:, None].expand(-1, width) for column, width in zip(columns, widths, strict=True)]
+    return Rules(
+        torch.cat(blocks, 1),
+        has_hard_min=not all(rule.softmin for rule in rules),
+        has_one_sided=not all(rule.two_sided for rule in rules),
     )
 
 
@@ -68,17 +71,17 @@ class _Sums(torch.autograd.Function):
 class _Penalty(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, sums: Tensor, rules: Tensor, scale: float, backend: Backend
+        ctx: Any, sums: Tensor, rules: Rules, scale: float, backend: Backend
     ) -> tuple[Tensor, Tensor]:
         value, shortfall, gradient = select(backend, sums).penalty(sums, rules, scale)
-        ctx.save_for_backward(sums, rules, gradient)
-        ctx.scale = scale
+        ctx.save_for_backward(sums, gradient)
+        ctx.rules, ctx.scale = rules, scale
         ctx.mark_non_differentiable(shortfall)
         return value, shortfall
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
-        sums, rules, gradient = ctx.saved_tensors
+        sums, gradient = ctx.saved_tensors
         if torch.is_grad_enabled():
-            gradient = twin.penalty(sums, rules, ctx.scale)[2]
+            gradient = twin.penalty(sums, ctx.rules, ctx.scale)[2]
         return gradient * grad, None, None, None

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
 Backend = Literal["auto", "triton", "torch"]
 Mode = Literal["softmin", "min"]
 
@@ -56,7 +58,7 @@ class Job(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """What is asked of one neuron. The penalty takes a table of these: a row a field, a column a neuron.
+    """What is asked of one neuron.
 
     The evidence required on each side is `threshold + threshold_fraction * rows`.
     """
@@ -67,3 +69,12 @@ class Rule(NamedTuple):
     softmin: bool
     revive: bool
     two_sided: bool
+
+
+class Rules(NamedTuple):
+    """The rules of all neurons. The flags spare the twin the steps that no neuron needs."""
+
+    table: Tensor
+    """A row a field of `Rule`, and a column a neuron."""
+    has_hard_min: bool
+    has_one_sided: bool

@@ -36,7 +36,7 @@ def _twin(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> Tens
         _, gain, center = job.squash
         evidence = (shifted if (gain, center) == (1, 0) else (shifted - center) * gain).tanh()
     else:
-        _, evidence = twin.evidence_of(x, job)
+        evidence = torch.mul(*twin.evidence_of(x, job))
     if mask is not None:
         evidence = evidence.masked_fill(~mask, 0)
     row_dims = [dim for dim in range(x.ndim) if dim != job.neuron_dim]

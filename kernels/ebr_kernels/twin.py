@@ -4,26 +4,37 @@
 derivative, so its slot in the gradient carries revival: a constant that is added to every row's gradient.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ebr_kernels.spec import SOFTMIN_SHARPNESS, Activation, Job, Squash
+from ebr_kernels.spec import SOFTMIN_SHARPNESS, Activation, Job, Rules
 
 aten = torch.ops.aten
 
-# Each step of the formula is a pass over memory. On a CPU, pieces of this many elements stay in cache.
-_CPU_PIECE = 2**17
+# Each step of the formula is a pass over memory. On a CPU, this many elements a thread stay in its cache.
+_CPU_PIECE = 2**16
 
 
 def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Tensor]:
     """The activation's output, if the job has one, and the sums. `mask` has size 1 on the neuron axis."""
     y = None if job.activation is None else _activate(z, job.activation)
-    source = y if y is not None and job.saves_output else z
-    parts = [_sums(piece, piece_mask, job) for piece, piece_mask in _pieces(job, source, mask)]
-    return y, parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
+    row_dims = [dim for dim in range(z.ndim) if dim != job.neuron_dim]
+    parts = []
+    for piece, piece_mask in _pieces(job, y if y is not None and job.saves_output else z, mask):
+        evidence, unit = evidence_of(piece, job)
+        if piece_mask is not None:
+            evidence = evidence.masked_fill(~piece_mask, 0)
+        positive = evidence.relu().sum(row_dims)
+        parts.append((positive, positive - evidence.sum(row_dims)))
+    positive, negative = (
+        side[0] if len(side) == 1 else torch.stack(side).sum(0) for side in zip(*parts, strict=True)
+    )
+    rows = positive.new_full((), z.numel() // max(len(positive), 1)) if mask is None else mask.sum()
+    return y, torch.stack([positive, negative, rows.expand_as(positive) / unit]) * unit
 
 
 def backward(
@@ -33,13 +44,12 @@ def backward(
     shape = [-1 if dim == job.neuron_dim else 1 for dim in range(saved.ndim)]
     positive, negative, push = grad_sums.reshape(3, *shape).unbind()
     # sign * (odd + even * sign) picks a side's coefficient far faster than `where` does on a CPU.
-    half_gain = job.squash.gain / 2
-    odd, even = (positive + negative) * half_gain, (positive - negative) * half_gain
+    gain = job.squash.gain * (2 if _is_logistic(job) else 0.5)
+    odd, even = (positive + negative) * gain, (positive - negative) * gain
 
     def penalty_gradient(piece: Tensor, piece_mask: Tensor | None) -> Tensor:
-        signed, evidence = evidence_of(piece, job)
-        sign = signed.detach().sign()
-        grad = _through_curve(torch.addcmul(odd, even, sign) * sign, evidence, job.squash) + push
+        sign, signed_slope = _sign_and_slope(piece, job)
+        grad = torch.addcmul(push, torch.addcmul(odd, even, sign), signed_slope)
         return grad if piece_mask is None else grad.masked_fill(~piece_mask, 0)
 
     grad_z = None if job.activation is None else _activation_gradient(grad_y, saved, job.activation)
@@ -53,68 +63,76 @@ def backward(
     return grad_z
 
 
-def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def penalty(sums: Tensor, rules: Rules, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """The penalty, the mean shortfall, and the penalty's gradient with respect to `sums`."""
-    strength, threshold, fraction, softmin, revive, two_sided = rules.unbind()
-    sides, rows = sums[:2], sums[2].detach()
+    strength, threshold, fraction, softmin, revive, two_sided = rules.table.unbind()
+    rows = sums[2].detach()
     seen = rows.sign()
     rows = rows.clamp_min(1)
-    required = torch.addcmul(threshold, fraction, rows)
-    counted = torch.stack([torch.ones_like(two_sided), two_sided])
+    share = torch.addcdiv(fraction, threshold, rows)
     # In units of the threshold, slack is at least -1, so the exponential cannot overflow.
-    slack = (sides / required - 1) * counted
-    shortfall = (-slack.detach()).clamp_min(0)
-    worst = shortfall.amax(0)
+    slack = sums[:2] / (share * rows) - 1
+    counted = torch.stack([torch.ones_like(two_sided), two_sided]) if rules.has_one_sided else None
+    if counted is not None:
+        slack = slack * counted
+    short_positive, short_negative = slack.detach().neg().relu_().unbind()
+    worst = torch.maximum(short_positive, short_negative)
 
-    soft_weights = torch.exp(-SOFTMIN_SHARPNESS * slack) * counted
-    hard_weights = (slack == -worst) * counted
-    weights = torch.lerp(hard_weights, soft_weights, softmin)
-    weights = weights / (weights.sum(0) + torch.maximum(softmin, 1 - worst.sign()))
+    # The third term of the minimum is 0, whose softmin weight is 1.
+    weights, zero_weight = torch.exp(slack * -SOFTMIN_SHARPNESS), softmin
+    if rules.has_hard_min:
+        weights = torch.lerp((slack == -worst).to(slack.dtype), weights, softmin)
+        zero_weight = torch.maximum(softmin, 1 - worst.sign())
+    if counted is not None:
+        weights = weights * counted
+    weights = weights / (weights.sum(0) + zero_weight)
     reward = (weights * slack).sum(0)
-    slope = weights * (1 - (slack - reward) * (SOFTMIN_SHARPNESS * softmin))
+    slope = torch.addcmul(weights, weights * softmin, reward - slack, value=SOFTMIN_SHARPNESS)
 
-    factor = strength * seen / rows * -scale
-    push = (shortfall[0] - shortfall[1]) * revive * required / rows
-    gradient = torch.cat([slope, push[None]]) * factor
-    return (factor * required * reward).sum(), (worst * seen).sum() / seen.sum().clamp_min(1), gradient
-
-
-def evidence_of(source: Tensor, job: Job) -> tuple[Tensor, Tensor]:
-    """A tensor with the evidence's exact sign, and the evidence, both in float32 or wider."""
-    x = source.to(torch.promote_types(source.dtype, torch.float32))
-    curve, gain, center = job.squash
-    if job.saves_output:
-        evidence = x if gain == 1 else 2 * x - 1
-        return evidence, evidence
-    if center:
-        x = x - center
-    if curve == "tanh":
-        # PyTorch's CPU tanh can be ten times slower than its sigmoid. The absolute error is one rounding.
-        return x, (x * (2 * gain)).sigmoid_().sub(0.5).mul_(2)
-    if curve == "softsign":
-        return x, F.softsign(x * gain)
-    return x, (x * gain).clamp(-1, 1) if curve == "clamp" else x * gain
+    weight = strength * seen * -scale
+    push = (short_positive - short_negative) * revive * share
+    gradient = torch.cat([slope, push[None]]) * (weight / rows)
+    return (weight * share * reward).sum(), (worst * seen).sum() / seen.sum().clamp_min(1), gradient
 
 
-def _sums(source: Tensor, mask: Tensor | None, job: Job) -> Tensor:
-    _, evidence = evidence_of(source, job)
-    row_dims = [dim for dim in range(source.ndim) if dim != job.neuron_dim]
-    if mask is not None:
-        evidence = evidence.masked_fill(~mask, 0)
-    positive, negative = evidence.clamp_min(0).sum(row_dims), -evidence.clamp_max(0).sum(row_dims)
-    if mask is None:
-        rows = torch.full_like(positive, source.numel() // max(positive.numel(), 1))
-    else:
-        rows = mask.sum(dtype=positive.dtype).expand_as(positive)
-    return torch.stack([positive, negative, rows])
+def evidence_of(source: Tensor, job: Job) -> tuple[Tensor, float]:
+    """The evidence in float32 or wider, as a tensor and the unit to multiply it by."""
+    x = _centered(source, job)
+    if _is_logistic(job):
+        return _logistic(x, job) - 0.5, 2.0
+    if job.saves_output or job.squash.curve == "identity":
+        return x, 1.0
+    x = x * job.squash.gain
+    return F.softsign(x) if job.squash.curve == "softsign" else x.clamp(-1, 1), 1.0
 
 
-def _through_curve(grad: Tensor, evidence: Tensor, squash: Squash) -> Tensor:
-    if squash.curve == "tanh":
-        return aten.tanh_backward(grad, evidence)
-    if squash.curve == "softsign":
-        return grad * (1 - evidence.abs()).square()
-    return aten.hardtanh_backward(grad, evidence, -1, 1) if squash.curve == "clamp" else grad
+def _sign_and_slope(source: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+    """The evidence's sign, and that times the derivative of its curve or, if logistic, of the sigmoid."""
+    x = _centered(source, job)
+    if _is_logistic(job):
+        sign = (x.detach() - 0.5 if job.saves_output else x.detach()).sign()
+        return sign, aten.sigmoid_backward(sign, _logistic(x, job))
+    evidence, _ = evidence_of(source, job)
+    sign = evidence.detach().sign()
+    if job.squash.curve == "tanh":
+        return sign, aten.tanh_backward(sign, evidence)
+    if job.squash.curve == "softsign":
+        return sign, sign * (1 - evidence.abs()).square()
+    return sign, aten.hardtanh_backward(sign, evidence, -1, 1) if job.squash.curve == "clamp" else sign
+
+
+def _is_logistic(job: Job) -> bool:
+    """tanh(x) is taken as 2 sigmoid(2 x) - 1, as PyTorch's CPU tanh can be ten times slower."""
+    return job.squash.curve == "tanh" and (job.activation is None or job.activation.name != "tanh")
+
+
+def _logistic(x: Tensor, job: Job) -> Tensor:
+    return x if job.saves_output else (x * (2 * job.squash.gain)).sigmoid_()
+
+
+def _centered(source: Tensor, job: Job) -> Tensor:
+    x = source if source.element_size() >= 4 else source.float()
+    return x - job.squash.center if job.squash.center else x
 
 
 def _activate(z: Tensor, activation: Activation) -> Tensor:
@@ -143,7 +161,11 @@ def _activation_gradient(grad: Tensor | None, saved: Tensor, activation: Activat
 def _splits(source: Tensor, job: Job) -> bool:
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return False
-    return source.is_cpu and job.neuron_dim != 0 and source.numel() > _CPU_PIECE
+    return source.is_cpu and job.neuron_dim != 0 and source.numel() > 2 * _piece_size()
+
+
+def _piece_size() -> int:
+    return _CPU_PIECE * torch.get_num_threads()
 
 
 def _pieces(job: Job, source: Tensor, *others: Tensor | None) -> Iterator[tuple]:
@@ -151,6 +173,6 @@ def _pieces(job: Job, source: Tensor, *others: Tensor | None) -> Iterator[tuple]
     if not _splits(source, job):
         yield (source, *others)
         return
-    step = max(_CPU_PIECE * len(source) // source.numel(), 1)
-    for start in range(0, len(source), step):
-        yield tuple(None if tensor is None else tensor[start : start + step] for tensor in (source, *others))
+    step = max(_piece_size() * len(source) // source.numel(), 1)
+    slices = [itertools.repeat(None) if tensor is None else tensor.split(step) for tensor in others]
+    yield from zip(source.split(step), *slices, strict=False)

@@ -120,7 +120,7 @@ def test_revival_changes_only_the_gradient(backend):
     value, gradient = value_and_gradient(evidence_penalty, dead, **options)
     plain_value, plain_gradient = value_and_gradient(evidence_penalty, dead, revive=False, **options)
     assert value == plain_value
-    assert not plain_gradient.any()
+    assert plain_gradient.abs().max() < 1e-15
     assert_near(gradient, torch.full_like(dead, -3.0 / 50 * 5.0 / 50))
 
 

@@ -332,6 +332,8 @@ def test_no_recompilation_after_the_first_compiled_step():
         block.compile(backend=count, fullgraph=True)
     make_trainer(callbacks=callbacks).fit(module, loader(48))
     assert len(graphs) == 1
+    uncompiled = trained(Deep, "callback", loader(48), schedule=lambda step: 1 / (1 + step))
+    assert_same_weights(module, uncompiled, 1e-4)
 
 
 def test_inductor_agrees_with_the_hand_written_loss():

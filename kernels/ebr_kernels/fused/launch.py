@@ -13,7 +13,7 @@ from torch import Tensor
 from ebr_kernels.fused.layout import MAX_REGISTERS, Plan, addressable, plan_for
 from ebr_kernels.fused.penalty import penalty_from_sums
 from ebr_kernels.fused.sums import sums_backward, sums_forward
-from ebr_kernels.spec import Job
+from ebr_kernels.spec import Job, Rules
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 COMPILE_OPTIONS = {"enable_fp_fusion": True, **({} if torch.version.hip else {"maxnreg": MAX_REGISTERS})}
@@ -39,11 +39,11 @@ def backward(
     return grad_z
 
 
-def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def penalty(sums: Tensor, rules: Rules, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     value, shortfall, gradient = sums.new_empty(()), sums.new_empty(()), sums.new_empty(sums.shape)
     arguments = (
         sums.contiguous(),
-        rules.contiguous(),
+        rules.table,
         value,
         shortfall,
         gradient,
