@@ -1,0 +1,93 @@
+"""`CenteringCallback`: `center_hyperplanes` before the first step, and `StepLimit` on every step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from ebr_lightning import defaults
+from ebr_lightning.centering import center_hyperplanes
+from ebr_lightning.centering_limit import StepLimit
+from ebr_lightning.settings import check_number
+from ebr_lightning.tracing import Layers
+from ebr_lightning.trainer.base import Callback
+
+_STATE_VERSION = 1
+# Kept on the module, so that neither a second `fit` nor a callback reused for a new model goes wrong.
+_CENTERED = "_ebr_centered"
+
+
+class CenteringCallback(Callback):
+    """Starts each hidden neuron inside its data, and keeps any one step from throwing it out.
+
+    This rewrites weights. Hidden layers are re-initialised on the first batch, unless the run resumes from a
+    checkpoint or the module has been centered before. On a pretrained model, pass the new layers as `layers`.
+
+    Args:
+        layers: The layers to center, as for `EBRCallback`. The default is all hidden ones.
+        step_limit: See `StepLimit`. None leaves the optimizer's steps alone.
+        forward: Runs `(module, batch)` forward. The default is `module(batch[0])` for a tuple or list,
+            `module(**batch)` for a dict, and otherwise `module(batch)`.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: Layers | None = None,
+        step_limit: float | None = defaults.STEP_LIMIT,
+        forward: Callable[[Any, Any], object] | None = None,
+    ) -> None:
+        if step_limit is not None:
+            check_number("step_limit", step_limit)
+        self.layers, self.step_limit, self.forward = layers, step_limit, forward
+        self._centered = False
+        self._limits: list[StepLimit] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "centered": self._centered}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("version") != _STATE_VERSION:
+            raise ValueError(
+                f"The checkpoint's CenteringCallback state has version {state_dict.get('version')!r}, "
+                f"and this release reads version {_STATE_VERSION}. Upgrade ebr-lightning."
+            )
+        self._centered = state_dict["centered"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+        self._centered = getattr(pl_module, _CENTERED, False)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        if self.step_limit is not None:
+            self._limits = [StepLimit(pl_module, each, self.step_limit) for each in trainer.optimizers]
+
+    def on_train_batch_start(  # type: ignore[override]
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # A checkpoint that was trained without this callback has no state, but it has taken steps.
+        if not self._centered and trainer.global_step == 0:
+            forward = self.forward or _default_forward
+            center_hyperplanes(pl_module, lambda: forward(pl_module, batch), self.layers)
+        self._centered = True
+        setattr(pl_module, _CENTERED, True)
+
+    def on_train_end(self, *arguments: Any) -> None:  # type: ignore[override]
+        while self._limits:
+            self._limits.pop().detach()
+
+    def on_exception(self, *arguments: Any) -> None:  # type: ignore[override]
+        self.on_train_end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_limits": []}
+
+
+def _default_forward(module: LightningModule, batch: Any) -> object:
+    if type(module).forward.__qualname__ == "LightningModule.forward":
+        raise TypeError(
+            f"CenteringCallback must run the first batch, but {type(module).__name__} has no forward method. "
+            "Add one, or pass a function such as `forward=lambda module, batch: module.net(batch[0])`."
+        )
+    if isinstance(batch, Mapping):
+        return module(**batch)
+    return module(batch[0] if isinstance(batch, tuple | list) else batch)
