@@ -1,0 +1,1 @@
+"""The harness that the training suite and the paper's experiments share."""

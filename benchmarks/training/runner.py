@@ -1,0 +1,130 @@
+"""The command-line options that the experiments share, and the loop that runs whatever is not yet on disk."""
+
+import argparse
+import dataclasses
+import hashlib
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks import datasets
+from benchmarks.datasets import Splits
+from benchmarks.timing import environment
+from benchmarks.training import train_lightning
+from benchmarks.training.data import prepare
+from benchmarks.training.results import Results
+from benchmarks.training.spec import Measurement, Method, Task
+from benchmarks.training.train_stacked import StackedRun, default_strengths
+from ebr_lightning import defaults
+
+LOADERS: dict[str, Callable[[Path], Splits]] = {
+    "fashion-mnist": datasets.load_idx_folder,
+    "mnist": datasets.load_idx_folder,
+    "cifar10": datasets.load_cifar10,
+    "cifar10n": datasets.load_cifar10n,
+}
+
+# The defaults were chosen on seeds below this one.
+_FIRST_TEST_SEED = 100
+_QUICK_SAMPLES = (2000, 500)
+# Beyond this many hidden neurons, a stack's activations fall out of a CPU's cache.
+_STACK_NEURONS = {"cpu": 2500, "cuda": 100_000}
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = options.add_argument
+    add("--data", type=Path, default=datasets.FASHION_MNIST, help="the data set's folder")
+    add(
+        "--output",
+        type=Path,
+        default=Path("outputs"),
+        help="where results go; finished runs there are reused",
+    )
+    add("--seeds", type=_positive, help="seeds for every row, in place of the counts that suit a CPU")
+    add("--epochs", type=_positive, help="epochs for every row")
+    add("--device", type=torch.device, default="cpu")
+    add("--float32", action="store_true", help="no bfloat16 in wide matrix products; faster on older CPUs")
+    add("--validation", action="store_true", help="score on a sixth of the training set, with other seeds")
+    add("--quick", action="store_true", help="one epoch on 2,000 images and one seed, to check that all runs")
+    return options
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
+class Runner:
+    """Runs experiments under the parsed `options`, and keeps them in `<output>/<name>.csv`."""
+
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        self.options = options
+        self.stem = options.output / (name + "_validation" * options.validation + "_quick" * options.quick)
+        self.results = Results(self.stem.with_suffix(".csv"))
+        self._loaded: dict[str, Splits] = {}
+
+    def run(
+        self, names: tuple[str, str], task: Task, method: Method, seeds: int, every_epoch: bool = False
+    ) -> list[Measurement]:
+        """`names` label the task and the method. `seeds` is the count to use if the options give none."""
+        options = self.options
+        if options.quick:
+            task, seeds = dataclasses.replace(task, epochs=1, samples=_QUICK_SAMPLES), 1
+        task = dataclasses.replace(task, epochs=options.epochs or task.epochs)
+        first = 0 if options.validation else _FIRST_TEST_SEED
+        wanted = range(first, first + (options.seeds or seeds))
+        settings = self._digest(task, method, every_epoch)
+        done = {each.seed for each in self.results.find(settings, wanted)}
+        missing = [seed for seed in wanted if seed not in done]
+        labels = {"task": names[0], "method": names[1], "settings": settings, **environment(options.device)}
+
+        size = max(_STACK_NEURONS.get(options.device.type, 1) // sum(task.widths), 1) if task.stacked else 1
+        for start in range(0, len(missing), size):
+            stack, began = missing[start : start + size], time.perf_counter()
+            self.results.add(labels, self._train(task, method, stack, every_epoch))
+            seconds = time.perf_counter() - began
+            print(
+                f"{names[0]} | {names[1]} | seeds {stack[0]}-{stack[-1]} | {seconds:.0f} s", file=sys.stderr
+            )
+        return self.results.find(settings, wanted)
+
+    def report(self, text: str) -> None:
+        self.stem.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
+        print(text)
+
+    def _train(
+        self, task: Task, method: Method, seeds: Sequence[int], every_epoch: bool
+    ) -> list[Measurement]:
+        options = self.options
+        if task.dataset not in self._loaded:
+            try:
+                self._loaded[task.dataset] = LOADERS[task.dataset](options.data)
+            except datasets.DatasetError as error:
+                sys.exit(str(error))
+        prepared = prepare(self._loaded[task.dataset], task, options.validation)
+        data = Splits(*(each.to(options.device) for each in prepared))
+        # Vanishing gradients pass through the subnormal range, where a CPU is many times slower.
+        torch.set_flush_denormal(True)
+        try:
+            if task.stacked:
+                return StackedRun(task, method, data, seeds, not options.float32).train(every_epoch)
+            return [train_lightning.train(task, method, data, seed, not options.float32) for seed in seeds]
+        finally:
+            torch.set_flush_denormal(False)
+
+    def _digest(self, task: Task, method: Method, every_epoch: bool) -> str:
+        parts: list[object] = [task, method, every_epoch, self.options.float32]
+        if method.penalty is not None:
+            parts += [default_strengths(task), defaults.THRESHOLD_FRACTION]
+        if method.center:
+            parts += [defaults.BOUNDED_SPREAD, defaults.UNBOUNDED_MEAN, defaults.UNBOUNDED_SPREAD]
+        if method.limit_steps:
+            parts.append(defaults.STEP_LIMIT)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
