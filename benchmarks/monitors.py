@@ -132,8 +132,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("outputs"))
     arguments = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*LeafSpec")
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", ".*(LeafSpec|Fisher information leaves out)")
     torch.manual_seed(0)
     rows = [
         row

@@ -106,7 +106,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.seeds < 1:
         parser.error("--seeds must be 1 or more")
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec)")
     try:
         main(**vars(arguments))

@@ -10,7 +10,6 @@ from ebr_lightning.settings import check_choice, check_number
 from ebr_lightning.trainer.base import Callback
 
 FORMAT_VERSION = 1
-EVERY_N_STEPS = 500
 
 
 class Monitor(Callback):
@@ -24,6 +23,7 @@ class Monitor(Callback):
 
     group: ClassVar[str]
     """Totals are logged as "<group>/<quantity>", and layers as "<group>_<quantity>/<layer>"."""
+    default_interval: ClassVar[int]
 
     def __init__(
         self, every_n_steps: int | None, on: Literal["train", "validation"], validation_batches: int | None
@@ -39,7 +39,7 @@ class Monitor(Callback):
                     raise ValueError(f"{name} must be a whole number, not {value}.")
                 if on != needs:
                     raise ValueError(f"{name} applies to on={needs!r}. For both, add a second monitor.")
-        self.every_n_steps = every_n_steps or EVERY_N_STEPS
+        self.every_n_steps = every_n_steps or self.default_interval
         self.on, self.validation_batches = on, validation_batches
         self.history = History()
         self._step: int | None = None  # of the training batch being measured

@@ -79,7 +79,7 @@ class Diagnosis:
             worst = max(self._having(quantity), key=lambda layer: getattr(layer, quantity))
             worst_share = getattr(worst, quantity)
             if share > model_limit or worst_share > layer_limit:
-                return f"{share:.1%} of {fault}; layer {worst.name} is the worst, at {worst_share:.0%}."
+                return f"{share:.1%} of {fault}; the worst layer is {worst.name}, at {worst_share:.0%}."
         return "Nothing stands out: no layer is dead, and few neurons are one-sided, saturated or dormant."
 
     def table(self) -> list[list[str]]:

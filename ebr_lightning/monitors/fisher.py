@@ -28,6 +28,7 @@ class FisherMonitor(Monitor):
     """
 
     group = "fisher"
+    default_interval = 1000
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ class HealthMonitor(Monitor):
     """
 
     group = "health"
+    default_interval = 500
 
     def __init__(
         self,
@@ -62,7 +63,8 @@ class HealthMonitor(Monitor):
         step = "training_step" if self.on == "train" else "validation_step"
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(_running_inside(strategy, step, functools.partial(probe.watching, batch)))
-        self._undo.enter_context(_running_inside(strategy, "backward", probe.attached))
+        if self.on == "train":
+            self._undo.enter_context(_running_inside(strategy, "backward", probe.attached))
 
     def end_batch(self, trainer: Trainer) -> None:
         # Wrappers come off in the reverse of the order in which they went on.

@@ -96,8 +96,8 @@ class Probe(Listener):
         if torch._C._are_functorch_transforms_active():
             self._unseen[site.name] = "it runs inside a torch.func transform"
             return
-        call = self._current = Call(site, z)
-        call.sources_before = len(self._sources)
+        call = self._current = Call(site)
+        call.shape, call.sources_before = z.shape, len(self._sources)
         # A bounded activation's evidence is its output, scaled to [-1, 1].
         limit = neurons.SATURATION_THRESHOLD if site.kind.bounded else None
         call.sums = _statistics(site, z, site.kind.squash, limit)
@@ -114,7 +114,7 @@ class Probe(Listener):
         self._calls.append(call)
 
     def _add_hidden_calls(self) -> None:
-        is_hidden = HiddenTest(self._sources)
+        is_hidden = _FeedsAnyLayer(self._sources)
         calls = [
             (Spec(call.site.name, call.site.kind.name, call.width, self._rule), call)
             for call in self._calls
@@ -171,6 +171,13 @@ class Probe(Listener):
                         [name, activation, width, int(rows), *values, tuple(spread)]
                     )
         return [found[key] for key in sums if key in found]
+
+
+class _FeedsAnyLayer(HiddenTest):
+    """The regularizer takes a frozen network for part of the loss. Here the whole model may be frozen."""
+
+    def _continues(self, tap: Tap, network: str) -> bool:
+        return True
 
 
 class _Totals(AdditiveMetric):

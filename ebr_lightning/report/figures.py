@@ -84,7 +84,7 @@ def evidence_ranges(diagnosis: Diagnosis, colour: str) -> go.Figure:
         tickvals=[floor, *decades],
         ticktext=[f"≤ {floor:g}", *(f"{decade:g}" for decade in decades)],
     )
-    zone = {"yref": "paper", "y0": 0, "y1": 1, "x1": threshold, "layer": "below"}
+    zone = {"yref": "paper", "y0": 0, "y1": 1, "x1": threshold}
     figure.add_shape(type="rect", x0=floor / 2, fillcolor=_FAULT, opacity=0.06, line_width=0, **zone)
     figure.add_shape(type="line", x0=threshold, line={"color": _FAULT, "dash": "dash", "width": 1.5}, **zone)
     label = {"text": "threshold", "font_color": _FAULT, "showarrow": False, "yanchor": "bottom"}
@@ -96,7 +96,7 @@ def curves(runs: Sequence[tuple[str, str, History]], quantity: str, title: str) 
     lines = [
         go.Scatter(
             x=history.steps,
-            y=history.series(quantity).tolist(),
+            y=[value or None for value in history.series(quantity).tolist()],  # a log scale has no zero
             name=_text(name),
             mode="lines+markers" if len(history.steps) < 20 else "lines",
             line={"color": colour},
@@ -104,7 +104,7 @@ def curves(runs: Sequence[tuple[str, str, History]], quantity: str, title: str) 
         )
         for name, colour, history in runs
     ]
-    axis = {"title": title, "type": "log", "exponentformat": "power"}
+    axis = {"title": title, "type": "log", "tickformat": ".3~g", "nticks": 3}
     figure = _figure(lines, 280, {"title": "step"}, axis)
     return figure.update_layout(
         showlegend=len(runs) > 1, legend={"orientation": "h", "y": 1, "yanchor": "bottom"}
@@ -135,7 +135,7 @@ def _by_layer(traces: list, names: Sequence[str], **x_axis: Any) -> go.Figure:
         "ticktext": _texts([_shortened(names[index]) for index in labelled]),
         "tickfont": {"size": 11},
         "ticklabelstandoff": 4,
-        "title": "layer",
+        "title": "layer" if all(name.isdigit() for name in names) else None,
         "showgrid": False,
     }
     return _figure(traces, min(max(80 + 14 * len(names), 190), 600), x_axis, y_axis)
@@ -156,7 +156,14 @@ def _figure(traces: list, height: int, x_axis: dict, y_axis: dict) -> go.Figure:
 
 
 def _shortened(name: str) -> str:
-    return name if len(name) <= _LABEL_LENGTH else f"…{name[1 - _LABEL_LENGTH :]}"
+    """Clips the longest parts first, as it is the block's number that tells one layer from the next."""
+    for length in range(_LABEL_LENGTH, 3, -1):
+        clipped = ".".join(
+            part if len(part) <= length else f"{part[: length - 1]}…" for part in name.split(".")
+        )
+        if len(clipped) <= _LABEL_LENGTH:
+            break
+    return clipped
 
 
 def _text(name: str) -> str:

@@ -14,7 +14,7 @@ from ebr_lightning.report import figures
 from ebr_lightning.report.write import Run
 
 _STYLE = """
-body { margin: 0 auto; max-width: calc(400px + 560px * var(--runs)); padding: 8px 24px 48px;
+body { margin: 0 auto; max-width: max(1120px, 720px * var(--runs)); padding: 8px 24px 48px;
        font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #f4f6f8; }
 h1 { font-size: 26px; margin: 20px 0 14px; }
 h2 { font-size: 19px; margin: 30px 0 2px; }
@@ -22,18 +22,17 @@ h3 { font-size: 14px; margin: 0 0 4px; }
 h3, p { overflow-wrap: anywhere; }
 .note { margin: 0 0 10px; color: #566173; font-size: 14px; }
 .row { display: grid; gap: 16px; margin-bottom: 16px;
-       grid-template-columns: repeat(auto-fit, minmax(min(var(--least, 440px), 100%), 1fr)); }
+       grid-template-columns: repeat(auto-fit, minmax(min(var(--least), 100%), 1fr)); }
 .card { min-width: 0; padding: 14px 16px; background: #fff; border: 1px solid #dfe3e9; border-radius: 8px; }
 .verdict { min-height: 2.9em; margin: 0 0 10px; font-size: 17px; }
 dl { display: flex; flex-wrap: wrap; gap: 6px 26px; margin: 0; }
 dt { color: #566173; font-size: 13px; }
 dd { margin: 0; font-size: 22px; font-weight: 600; }
-.scroll { max-height: 560px; overflow: auto; }
-table { width: 100%; border-collapse: collapse; font-size: 12px; font-variant-numeric: tabular-nums; }
-th, td { padding: 3px 5px; text-align: right; border-bottom: 1px solid #eef0f4; }
-th { position: sticky; top: 0; background: #fff; color: #566173; font-weight: 600; vertical-align: bottom; }
+.scroll { max-height: 560px; overflow: auto; white-space: nowrap; }
+table { width: 100%; border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; }
+th, td { padding: 3px 8px; text-align: right; border-bottom: 1px solid #eef0f4; }
+th { position: sticky; top: 0; background: #fff; color: #566173; font-weight: 600; }
 :is(th, td):nth-child(-n + 2) { text-align: left; }
-td:first-child { min-width: 5em; overflow-wrap: anywhere; }
 tr:last-child td { font-weight: 600; }
 """
 
@@ -57,34 +56,40 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _sections(runs: Sequence[Run]) -> Iterator[str]:
-    yield _side_by_side(runs, [run.diagnosis and _summary(run.diagnosis) for run in runs])
+    yield _side_by_side(runs, [_summary(run.diagnosis) if run.diagnosis else None for run in runs])
     for quantity, (title, note) in _SHARES.items():
         yield _section(title, note, _side_by_side(runs, [_share_chart(run, quantity) for run in runs]))
     charts = [
-        run.diagnosis and _chart(figures.evidence_ranges(run.diagnosis, _colour(index)))
+        _chart(figures.evidence_ranges(run.diagnosis, _colour(index))) if run.diagnosis else None
         for index, run in enumerate(runs)
     ]
     note = "At the latest measurement. A dot is a layer's median neuron, and its bar spans the middle 80%."
     yield _section("Evidence against the threshold", note, _side_by_side(runs, charts))
     note = "How strongly the predictions respond to the weights: the whole model, then each layer's trace."
     yield _section("Fisher information", note, _fisher_curves(runs) + _fisher_maps(runs))
-    tables = [run.diagnosis and _table(run.diagnosis) for run in runs]
-    yield _section("Layers", "At the latest measurement.", _side_by_side(runs, tables))
+    tables = [_table(run.diagnosis) if run.diagnosis else None for run in runs]
+    yield _section("Layers", "At the latest measurement.", _side_by_side(runs, tables, least_width=960))
 
 
 def _section(title: str, note: str, content: str) -> str:
     return content and f'<h2>{title}</h2><p class="note">{note}</p>{content}\n'
 
 
-def _side_by_side(runs: Sequence[Run], contents: Sequence[str | None]) -> str:
+def _side_by_side(runs: Sequence[Run], contents: Sequence[str | None], least_width: int = 440) -> str:
     if not any(contents):
         return ""
     cards = []
     for index, (run, content) in enumerate(zip(runs, contents, strict=True)):
         title = run.name and f'<h3 style="color: {_colour(index)}">{escape(run.name)}</h3>'
         content = content or '<p class="note">Not measured in this run.</p>'
-        cards.append(f'<div class="card">{title}{content}</div>')
-    return f'<div class="row">{"".join(cards)}</div>'
+        cards.append(title + content)
+    return _row(cards, least_width)
+
+
+def _row(cards: Sequence[str], least_width: int) -> str:
+    """Cards that would be narrower than `least_width` pixels wrap to the next line."""
+    content = "".join(f'<div class="card">{card}</div>' for card in cards)
+    return content and f'<div class="row" style="--least: {least_width}px">{content}</div>'
 
 
 def _summary(diagnosis: Diagnosis) -> str:
@@ -114,8 +119,8 @@ def _fisher_curves(runs: Sequence[Run]) -> str:
             if run.fisher is not None and quantity in run.fisher
         ]
         if lines:
-            cards.append(f'<div class="card">{_chart(figures.curves(lines, quantity, title))}</div>')
-    return f'<div class="row" style="--least: 280px">{"".join(cards)}</div>' if cards else ""
+            cards.append(_chart(figures.curves(lines, quantity, title)))
+    return _row(cards, least_width=280)
 
 
 def _fisher_maps(runs: Sequence[Run]) -> str:
@@ -128,7 +133,8 @@ def _fisher_maps(runs: Sequence[Run]) -> str:
         return ""
     high = math.floor(powers.max()) + 1
     decades = max(math.floor(powers.min()), high - _DECADES), high
-    return _side_by_side(runs, [each and _chart(figures.fisher_map(each, decades)) for each in histories])
+    charts = [_chart(figures.fisher_map(each, decades)) if each else None for each in histories]
+    return _side_by_side(runs, charts)
 
 
 def _table(diagnosis: Diagnosis) -> str:

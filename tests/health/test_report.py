@@ -60,13 +60,18 @@ def test_a_stock_transformer_with_padding_and_a_dict_batch():
     ]
 
 
+def test_a_frozen_model_keeps_its_last_hidden_layer():
+    model = nn.Sequential(mlp(nn.ReLU())[:2], mlp()).requires_grad_(False)
+    assert [layer.name for layer in diagnose(model, [torch.randn(9, 8)]).layers] == ["0.0"]
+
+
 @pytest.mark.parametrize(
     ("activation", "scale", "bias", "verdict"),
     [
         (nn.ReLU, 1, 0, "Nothing stands out"),
         (nn.ReLU, 1, -50, "Layer 0 is dead"),
         (nn.ReLU, 1, math.nan, "Layer 0 is the first with NaN"),
-        (nn.Tanh, 1, 50, "100.0% of neurons are one-sided.*layer 0 is the worst"),
+        (nn.Tanh, 1, 50, "100.0% of neurons are one-sided.*the worst layer is 0"),
         (nn.Tanh, 50, 0, r"9\d.\d% of bounded outputs are saturated"),
         (nn.Tanh, 0.001, 0, "100.0% of neurons have less evidence"),
     ],

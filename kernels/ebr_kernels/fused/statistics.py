@@ -19,8 +19,8 @@ def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) ->
     partial = x.new_empty((plan.splits, 4, x.shape[job.neuron_dim]), dtype=torch.float64)
     curve, gain, center = job.squash
     scalars = float(gain), float(center), math.inf if limit is None else float(limit)
-    arguments = (x, launch._flat(mask), partial, *plan.arguments, *scalars)
-    launch.start(statistics_forward, plan.grid, *arguments, CURVE=curve, **plan.constants)
+    arguments = (launch._flat(mask), partial, *plan.arguments, *scalars)
+    launch.start(statistics_forward, plan.grid, x, *arguments, CURVE=curve, **plan.constants)
     return partial.sum(0)
 
 
