@@ -34,6 +34,7 @@ class GeometryCallback(PenaltyCallback):
 
     name: ClassVar[str]
     function: ClassVar[Callable[..., Tensor]]
+    _latest: Tensor | None = None
 
     def __init__(
         self, strength: float, *, every_n_steps: int = 1, model: str | None = None, **options: Any
@@ -57,6 +58,12 @@ class GeometryCallback(PenaltyCallback):
             raise RuntimeError(f"{type(self).__name__} needs whole weights on each rank. Use DDP.")
         super().setup(trainer, pl_module, stage)
 
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        # The steps at which the Trainer logs may never be those with the penalty.
+        if self._latest is not None:
+            self.record({f"geometry/{self.name}" + (f"/{self.model}" if self.model else ""): self._latest})
+        super().on_train_batch_end(trainer, pl_module, *args)
+
     def is_due(self, trainer: Trainer) -> bool:
         # With several optimizers `global_step` jumps, and could land on a multiple at every batch.
         automatic = trainer.lightning_module.automatic_optimization
@@ -64,7 +71,7 @@ class GeometryCallback(PenaltyCallback):
         return self.strength > 0 and step % self.every_n_steps == 0
 
     def weighted(self, value: Tensor) -> Tensor:
-        self.record({f"geometry/{self.name}" + (f"/{self.model}" if self.model else ""): value})
+        self._latest = value.detach()
         return value * (self.strength * self.every_n_steps)
 
 

@@ -33,19 +33,18 @@ def dropout_penalty(
     second-order term for piecewise linear activations, and its Gauss-Newton part for others.
 
     Args:
-        rate: One rate for the inputs of every linear and convolutional layer but the first to run, or rates
-            by module name or glob. The model's own name is "".
+        rate: One rate for the inputs of every linear and convolutional layer, apart from those that read the
+            data itself. Or rates by module name or glob, where the model's own name is "".
 
     The other arguments are those of `fisher_trace_penalty`.
     """
     forward = pass_of(model, inputs)
-    with _masked(_rates_by_module(forward.model, rate)) as masks:
+    with _masked(_rates_by_module(forward.model, rate), spare_data=not isinstance(rate, Mapping)) as masks:
         logits = forward.repeat()
-    masks = masks if isinstance(rate, Mapping) else masks[1:]
     if not masks:
         raise ValueError(
-            "No layer that would get dropout ran. One rate spares the first layer's inputs, which are the "
-            "data. Name layers, as in rate={'layer': 0.2}."
+            "No layer that would get dropout ran. One rate spares inputs that depend on no trained weight. "
+            "Name layers, as in rate={'layer': 0.2}."
         )
     with own_arithmetic(forward.device):
         outputs = forward.outputs(likelihood, class_dim, logits)
@@ -85,7 +84,7 @@ def _is_affine(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _masked(rates: Mapping[nn.Module, float]) -> Iterator[list[tuple[Tensor, float]]]:
+def _masked(rates: Mapping[nn.Module, float], spare_data: bool) -> Iterator[list[tuple[Tensor, float]]]:
     """Multiplies each module's first argument by ones. Yields the masks and their rates as they run."""
     masks: list[tuple[Tensor, float]] = []
 
@@ -93,6 +92,8 @@ def _masked(rates: Mapping[nn.Module, float]) -> Iterator[list[tuple[Tensor, flo
         input = (*args, *kwargs.values())[0]
         if not (isinstance(input, Tensor) and input.is_floating_point()):
             raise TypeError(f"Dropout needs floating-point inputs, and a {type(module).__name__} got none.")
+        if spare_data and not input.requires_grad:
+            return args, kwargs
         masks.append((torch.ones_like(input, requires_grad=True), rate))
         masked = input * masks[-1][0]
         return ((masked, *args[1:]), kwargs) if args else (args, kwargs | {next(iter(kwargs)): masked})

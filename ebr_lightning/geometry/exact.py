@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ebr_lightning.geometry.plain_norms import PlainNorms
 
+MAX_PARAMETERS = 256
 MAX_HESSIAN_ELEMENTS = 2**24
 
 
@@ -19,7 +20,7 @@ def second_fundamental_form_norm(f: Callable[[Tensor], Tensor], theta: Tensor) -
 
     Args:
         f: A function that `torch.func` can differentiate. Outputs x parameters^2 may be at most 2^24.
-        theta: A floating-point tensor of any shape. The result is differentiable in it.
+        theta: A floating-point tensor of at most 256 entries. The result is differentiable in it.
     """
     if not (isinstance(theta, Tensor) and theta.is_floating_point() and theta.numel()):
         raise TypeError(f"theta must be a floating-point tensor with at least one entry, not {theta!r}.")
@@ -30,14 +31,17 @@ def second_fundamental_form_norm(f: Callable[[Tensor], Tensor], theta: Tensor) -
 
     point = theta.flatten()
     outputs = len(flat(point))
-    if outputs * len(point) ** 2 > MAX_HESSIAN_ELEMENTS:
+    if len(point) > MAX_PARAMETERS or outputs * len(point) ** 2 > MAX_HESSIAN_ELEMENTS:
         raise ValueError(
-            f"The Hessian of {outputs:,} outputs in {len(point):,} parameters has more than "
-            f"{MAX_HESSIAN_ELEMENTS:,} entries. Use `curvature`, which forms no matrix."
+            f"f has {len(point):,} parameters and {outputs:,} outputs. The limits are {MAX_PARAMETERS} "
+            f"parameters and {MAX_HESSIAN_ELEMENTS:,} entries of the Hessian. Use `curvature` instead."
         )
     # Forward mode costs a pass for each parameter, and the size limit allows far more outputs than those.
-    jacobian = torch.func.jacfwd(flat)(point)
-    hessian = torch.func.jacfwd(torch.func.jacfwd(flat))(point)
+    jacobian_at = torch.func.jacfwd(flat)
+    jacobian = jacobian_at(point)
+    hessian = torch.func.vmap(
+        lambda axis: torch.func.jvp(jacobian_at, (point,), (axis,))[1], out_dims=-1, chunk_size=16
+    )(torch.eye(len(point)).to(point))
     if not (jacobian.isfinite().all() and hessian.isfinite().all()):
         raise ValueError("The derivatives of f at theta are not finite.")
     # With J^+ J^+T the inverse metric, no eigenvectors are needed, whose gradient fails on a sphere.

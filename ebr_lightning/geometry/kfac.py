@@ -11,7 +11,14 @@ from torch.nn import functional
 from ebr_lightning.fisher.kfac import Kfac
 from ebr_lightning.fisher.recording import FROZEN
 from ebr_lightning.fisher.structure import of_kind
-from ebr_lightning.geometry.passes import ForwardPass, options_of, own_arithmetic, pass_of, penalty_function
+from ebr_lightning.geometry.passes import (
+    ForwardPass,
+    options_of,
+    own_arithmetic,
+    pass_of,
+    penalty_function,
+    unnoticed,
+)
 from ebr_lightning.geometry.probes import directions
 from ebr_lightning.regularizer.ranks import _with_gradient_of, is_distributed
 
@@ -64,7 +71,9 @@ def pooled_kfac_norm(
     sums: dict[str, Tensor] = {}
     with own_arithmetic(device):
         for forward in passes:
-            for key, term in _factors(forward, likelihood, class_dim, generator).items():
+            with unnoticed(forward.model):  # Differentiating a checkpointed block runs it again.
+                factors = _factors(forward, likelihood, class_dim, generator)
+            for key, term in factors.items():
                 sums[key] = sums[key] + term if key in sums else term
         if sync_ranks and is_distributed():
             sums = _over_ranks(sums, device)

@@ -146,11 +146,9 @@ def pass_of(model: nn.Module, inputs: Any) -> ForwardPass:
         )
     model = unwrapped(model)
     if not isinstance(inputs, ForwardPass):
-        copies = {buffer: buffer.clone() for buffer in model.buffers()}
         no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS)
-        with unnoticed(model, copies), no_checkpoints:
+        with unnoticed(model), no_checkpoints:
             inputs = ForwardPass(model, Batch.of(inputs).map(torch.clone))
-        inputs._buffers = {buffer: buffer.clone() for buffer in copies}
     elif inputs.model is not model:
         raise ValueError("This ForwardPass ran another model.")
     if not inputs.parameters:
@@ -161,8 +159,9 @@ def pass_of(model: nn.Module, inputs: Any) -> ForwardPass:
 
 
 @contextlib.contextmanager
-def unnoticed(model: nn.Module, replacements: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Inside, no regularizer or monitor sees the model run, and it holds other parameters or buffers."""
+def unnoticed(model: nn.Module, replacements: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
+    """Hides the model from regularizers and monitors, and gives it `replacements` and scratch buffers."""
+    replacements = {buffer: buffer.clone() for buffer in model.buffers()} | dict(replacements or {})
     tables: list[dict[str, Any]] = [table for m in model.modules() for table in (m._parameters, m._buffers)]
     saved = [(table, dict(table)) for table in tables if table]
     was_caching = torch.is_autocast_cache_enabled()

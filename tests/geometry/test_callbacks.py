@@ -1,5 +1,6 @@
 """With a callback, training ends at the same weights as with a hand-written `loss + penalty`."""
 
+import csv
 import gc
 import pickle
 import weakref
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -252,11 +254,15 @@ def test_no_activation_outlives_its_step():
     assert len(alive) > 4
 
 
-def test_the_unweighted_values_are_logged():
+def test_the_latest_unweighted_value_is_logged(tmp_path):
     module, (x, _) = Classifier(), next(iter(loader()))
-    expected = geometry.kfac_norm_penalty(module.net, x)
-    fit(module, [callback_for("kfac", every_n_steps=5)], max_steps=1)
-    torch.testing.assert_close(module.trainer.callback_metrics["geometry/kfac_norm"], expected)
+    expected = geometry.kfac_norm_penalty(module.net, x).item()
+    logger = CSVLogger(tmp_path)
+    fit(module, [callback_for("kfac", every_n_steps=4)], logger=logger, log_every_n_steps=2)
+    with open(logger.experiment.metrics_file_path) as file:
+        assert [float(row["geometry/kfac_norm"]) for row in csv.DictReader(file)] == pytest.approx(
+            [expected] * 2
+        )
 
 
 class TwoParts(Classifier):

@@ -80,7 +80,7 @@ def recurrent():
 
 
 @pytest.mark.parametrize(
-    "name", ["mlp", "batch norm", "sequence first", "repeated positions", attention, recurrent]
+    "name", ["mlp", "cnn", "batch norm", "sequence first", "repeated positions", attention, recurrent]
 )
 def test_one_probe_is_unbiased_in_value_and_gradient(name, monkeypatch):
     """The mean over every pattern of signs, in train mode, and for layers that have no rule too."""

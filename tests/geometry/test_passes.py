@@ -16,7 +16,7 @@ from ebr_lightning import EvidenceRegularizer, geometry
 from ebr_lightning.geometry import ForwardPass
 from ebr_lightning.geometry.probes import random_signs
 from tests.fisher.models import Net, build
-from tests.geometry.reference import gradient, relative_error, seeded
+from tests.geometry.reference import assert_gradient_matches_differences, gradient, relative_error, seeded
 
 PENALTIES = {
     "trace": geometry.fisher_trace_penalty,
@@ -119,6 +119,35 @@ def test_checkpoints_that_would_recompute_wrongly_are_refused(penalty, reentrant
     model = Net(lambda m, x: checkpoint(m.inner[1:], m.inner[0](x), use_reentrant=reentrant), inner=inner)
     with pytest.raises(RuntimeError, match="checkpointing"):
         penalty(model, x)
+
+
+@pytest.mark.parametrize("name", ["trace", "kfac"])
+def test_a_shared_pass_may_be_checkpointed(name):
+    inner, x = build("batch norm")
+    expected = gradient(PENALTIES[name](inner, x, generator=seeded()), inner)
+    model = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=inner)
+    value = PENALTIES[name](model, ForwardPass(model, x), generator=seeded())
+    assert inner[1].num_batches_tracked == 1
+    torch.testing.assert_close(gradient(value, model), expected)
+
+
+@pytest.mark.parametrize("name", ["trace", "dropout", "perturbation", "curvature"])
+def test_a_hugging_face_model_with_dropout(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=5, max_position_embeddings=3, initializer_range=0.5, pad_token_id=None, **sizes
+    )
+    model = transformers.BertForTokenClassification(config).double()
+    inputs = {"input_ids": torch.randint(5, (2, 3)), "attention_mask": torch.tensor([[1, 1, 1], [1, 1, 0]])}
+    options = {"iterations": 100, "tolerance": 0} if name == "curvature" else {}
+
+    def penalty():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return PENALTIES[name](model, inputs, **options)
+
+    assert_gradient_matches_differences(penalty, model)
 
 
 @pytest.mark.parametrize(

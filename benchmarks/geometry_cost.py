@@ -1,0 +1,107 @@
+"""The time of a training step with each geometry penalty, as a multiple of a plain step's.
+
+python -m benchmarks.geometry_cost
+"""
+
+import argparse
+import copy
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.fisher import cnn, mlp
+from benchmarks.tables import Row, publish
+from benchmarks.timing import environment, interleaved
+from ebr_lightning import geometry
+
+BATCH_SIZE = 128
+TARGETS = {"fisher_trace_penalty": 3.0, "perturbation_kl": 2.5}
+
+Penalty = Callable[[nn.Module, geometry.ForwardPass], Tensor]
+
+
+def penalties(model: nn.Module) -> dict[str, Penalty]:
+    prior = copy.deepcopy(model.state_dict())
+    return {
+        "fisher_trace_penalty": geometry.fisher_trace_penalty,
+        "perturbation_kl": functools.partial(geometry.perturbation_kl, spread=0.01),
+        "distillation_kl": functools.partial(geometry.distillation_kl, teacher=copy.deepcopy(model)),
+        "pac_bayes_penalty": lambda model, _: geometry.pac_bayes_penalty(
+            model, prior, spread=0.1, samples=60_000
+        ),
+        "dropout_penalty, probes=1": functools.partial(geometry.dropout_penalty, rate=0.2, probes=1),
+        "dropout_penalty": functools.partial(geometry.dropout_penalty, rate=0.2),
+        "kfac_norm_penalty": geometry.kfac_norm_penalty,
+        "curvature_penalty": geometry.curvature_penalty,
+    }
+
+
+def training_step(model: nn.Module, penalty: Penalty | None, x: Tensor, y: Tensor) -> Callable[[], None]:
+    """As the callbacks do it, the loss and the penalty share one forward pass."""
+    model = copy.deepcopy(model)
+    # With a learning rate of 0 the optimizer does all its work, and every round meets the same weights.
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.0)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        if penalty is None:
+            loss = F.cross_entropy(model(x), y)
+        else:
+            forward = geometry.ForwardPass(model, x)
+            loss = F.cross_entropy(forward.returned, y) + 0.01 * penalty(model, forward)
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def measure(
+    name: str, model: nn.Module, only: list[str] | None, rounds: int, device: torch.device
+) -> list[Row]:
+    x, y = torch.randn(BATCH_SIZE, 1, 28, 28, device=device), torch.randint(10, (BATCH_SIZE,), device=device)
+    chosen = {key: penalty for key, penalty in penalties(model).items() if not only or key in only}
+    steps = {key: training_step(model, penalty, x, y) for key, penalty in {"plain": None, **chosen}.items()}
+    cpu_seconds: dict[str, list[float]] = {key: [] for key in steps}
+
+    def timed(key: str) -> None:
+        start = time.process_time()
+        steps[key]()
+        cpu_seconds[key].append(time.process_time() - start)
+
+    seconds = interleaved({key: functools.partial(timed, key) for key in steps}, rounds, device)
+    if device.type == "cpu":  # On one thread, CPU time is wall time without the machine's other work.
+        seconds = {key: torch.tensor(times[1:]) for key, times in cpu_seconds.items()}
+    return [
+        {
+            "model": name,
+            "penalty": key,
+            "ms": round(1e3 * times.median().item(), 1),
+            "times a plain step": round((times / seconds["plain"]).median().item(), 2),
+            "target": TARGETS.get(key, ""),
+        }
+        for key, times in seconds.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", choices=list(penalties(nn.Identity())), metavar="PENALTY")
+    parser.add_argument("--output", type=Path, default=Path("outputs"), help="folder for the CSV file")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    rows: list[Row] = []
+    for name, model in {"MLP": mlp(), "CNN": cnn()}.items():
+        rows += measure(name, model.to(arguments.device), arguments.only, arguments.rounds, arguments.device)
+    publish(rows, environment(arguments.device), arguments.output / "geometry_cost.csv")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The example and the benchmarks, at a small size."""
+
+import csv
+import sys
+
+import pytest
+import torch
+
+from benchmarks import dropout_noisy, dropout_rates, dropout_runs, geometry_cost
+from benchmarks.datasets import Splits
+from examples import dropout_projections
+
+
+def test_averaging_weights_is_averaging_predictions_only_if_the_model_is_flat(monkeypatch):
+    monkeypatch.setattr(dropout_projections, "TRIALS", 2)
+    monkeypatch.setattr(dropout_projections, "STEPS", 60)
+    flat, curved = (dropout_projections.compare(is_flat) for is_flat in (True, False))
+    weights, predictions = (
+        f"test error: projections, {what} averaged" for what in ("weights", "predictions")
+    )
+    assert flat[weights] == pytest.approx(flat[predictions])
+    assert curved[weights] > 1.2 * curved[predictions]
+    assert flat["curvature after plain training"] == 0 < curved["curvature after plain training"]
+
+
+def run(command, folder, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["", "--output", str(folder), *arguments])
+    command.main()
+    with next(folder.glob("*.csv")).open() as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(("command", "rows"), [(dropout_rates, 10), (dropout_noisy, 5)])
+def test_an_experiment_writes_its_table_and_plot(command, rows, tmp_path, monkeypatch):
+    images, labels = torch.randn(30, 2, 2), torch.arange(30) % 10
+    monkeypatch.setattr(dropout_runs, "load_idx_folder", lambda _: Splits(images, labels, images, labels))
+    monkeypatch.setattr(dropout_noisy, "TRAINING", 20)
+    monkeypatch.setattr(dropout_noisy, "HELD_OUT", 10)
+    table = run(command, tmp_path, monkeypatch, "--seeds", "1", "--epochs", "1")
+    assert len(table) == rows
+    assert all(0 <= float(row["test accuracy"]) <= 1 for row in table)
+    assert next(tmp_path.glob("*.png")).stat().st_size > 1000
+
+
+def test_the_cost_benchmark_covers_both_targets(tmp_path, monkeypatch):
+    monkeypatch.setattr(geometry_cost, "BATCH_SIZE", 2)
+    table = run(geometry_cost, tmp_path, monkeypatch, "--rounds", "1", "--only", *geometry_cost.TARGETS)
+    assert [row["target"] for row in table] == ["", "3.0", "2.5"] * 2
