@@ -53,6 +53,18 @@ def added(seconds: Mapping[str, torch.Tensor], baseline: str) -> dict[str, float
     }
 
 
+def replayable(run: Callable[[], None]) -> Callable[[], None]:
+    """Captures `run` in a CUDA graph, which takes the host out of its time."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        run()
+    stream.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return graph.replay
+
+
 def common_arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="do less, in under two minutes")

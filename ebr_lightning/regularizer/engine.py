@@ -12,7 +12,8 @@ from torch._C import DisableTorchFunction
 
 from ebr_kernels import Rules, penalty_from_sums, rule_table
 from ebr_lightning.options import Options
-from ebr_lightning.regularizer.layers import Catalogue, Spec, check_batch_size, check_masks
+from ebr_lightning.regularizer.checks import check_batch_size, check_masks
+from ebr_lightning.regularizer.layers import Catalogue, Spec
 from ebr_lightning.regularizer.pooling import arrange, concatenate, sum_calls
 from ebr_lightning.regularizer.ranks import RankSum, is_distributed
 from ebr_lightning.regularizer.recorder import Call, Recorder
@@ -28,6 +29,8 @@ class Engine:
     def __init__(self, model: nn.Module, options: Options, follows_train_mode: bool) -> None:
         self.options = options
         self.shortfall: Tensor | None = None
+        self.has_real_batches = True
+        """False while a tuner tries out batch sizes."""
         self._model = model
         self._recorder = Recorder(model, options.layers, options.backend, follows_train_mode)
         self.tracer = self._recorder.tracer
@@ -82,6 +85,12 @@ class Engine:
             scale = self._scale(step)
             is_synced = self.options.sync_ranks and is_distributed()
             self._collect()
+            missed = self.catalogue.find_missed(self._sources, self._calls)
+            if missed and self._recorder.follows_train_mode:  # a Trainer prints them in its table
+                raise RuntimeError(
+                    f"The activations after {', '.join(missed)} ran outside any module's forward. Put such "
+                    "calls inside `with regularizer.watching():`, or leave these layers out with `layers`."
+                )
             if not (self._calls or partial or is_synced):
                 raise RuntimeError(self._why_nothing_ran())
             is_hidden = HiddenTest(self._sources, ignored)
@@ -145,7 +154,7 @@ class Engine:
             order = list(dict.fromkeys(specs))
             sums, total_rows = arrange(specs, sums, order), {} if self._batch_size_checked else rows()
         # Only the first batch is judged, so that a short last one is never an error.
-        if total_rows and not self._batch_size_checked:
+        if total_rows and not self._batch_size_checked and self.has_real_batches:
             check_batch_size(total_rows)
             self._batch_size_checked = True
         return order, sums
@@ -167,9 +176,10 @@ class Engine:
         if self._recorder.follows_train_mode and not self._model.training:
             return "The model is in eval mode, which is never regularized. Call model.train() first."
         return (
-            "No activation ran with gradients since the last penalty or backward pass, so there is nothing to "
-            "regularize. Call the model as model(x), outside no_grad; declare a custom activation with "
-            f"register_activation; and return None from a training_step to skip a batch.\n{self.catalogue.summary()}"
+            "No activation ran with gradients since the last penalty or backward pass, so there is nothing "
+            "to regularize. Call the model as model(x), outside no_grad; declare a custom activation with "
+            "register_activation; return None from a training_step to skip a batch.\n"
+            + self.catalogue.summary()
         )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ebr_kernels import Rule
-from ebr_lightning.functional import mask_fits
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.recorder import Call
 from ebr_lightning.settings import Settings
 from ebr_lightning.tracing import HiddenTest, Node, Site, Tap, Tracer
+from ebr_lightning.tracing.graph import activated
 from ebr_lightning.tracing.selection import as_selectors, matching
 
 FROZEN = "its weights are frozen, or it has none"
@@ -53,6 +53,7 @@ class Catalogue:
         selectors = [] if options.layers is None else as_selectors(options.layers)
         self._named = {selector for selector in selectors if isinstance(selector, str)}
         self._hosts: set[str] = set()
+        self._checked_sources: set[Tap] = set()
 
     def choose(
         self,
@@ -84,6 +85,17 @@ class Catalogue:
             elif call.site.source not in ignored and self._admit(layer, call, is_hidden):
                 chosen.append((layer.spec, call))
         return chosen, unreached
+
+    def find_missed(self, sources: Sequence[tuple[Tap, Node | None]], calls: Sequence[Call]) -> list[str]:
+        """New layers whose activation shows in the graph though the tracer did not see it."""
+        new = {tap for tap, _ in sources} - self._checked_sources
+        quiet = {
+            tap for tap in new - {call.site.source for call in calls} if tap.selected and tap.is_trainable()
+        }
+        missed = sorted(tap.name for tap in quiet & activated(sources)) if quiet else []
+        self._tracer.unreachable |= dict.fromkeys(missed, "its activation runs where it cannot be watched")
+        self._checked_sources |= {tap for tap in new if tap.name not in missed}
+        return missed
 
     def candidates(self) -> list[Spec]:
         """The layers that are penalized, or may be at a later step."""
@@ -158,33 +170,6 @@ class Catalogue:
             if site.source in taps or site.host in taps:
                 settings = settings.overridden(changes)
         return settings.rule(site.kind.bounded, site.kind.radial)
-
-
-def check_batch_size(rows: dict[Spec, int]) -> None:
-    for spec, count in rows.items():
-        if count == 1:
-            raise ValueError(
-                f"{spec.label} sees one row per batch, which cannot lie on both sides of a hyperplane. Use a "
-                "batch size of 2 or more (accumulation does not pool evidence), or leave it out with `layers`."
-            )
-        if 0 < count < spec.rule.threshold * (1 + spec.rule.two_sided):
-            raise ValueError(
-                f"No batch can meet threshold={spec.rule.threshold:g}: {spec.label} sees {count} rows, and each "
-                "gives at most 1 to one side. Lower it, or use threshold_fraction."
-            )
-
-
-def check_masks(chosen: Sequence[tuple[Spec, Call]]) -> None:
-    """A mask must fit each layer that has positions. It need not fit a layer after pooling."""
-    masked = [(spec, call, call.site.mask) for spec, call in chosen if call.site.mask is not None]
-    unfit = [each for each in masked if not mask_fits(each[2].shape, each[1].shape, each[1].site.neuron_dim)]
-    for spec, call, mask in unfit:
-        if len(call.shape) > 2 or len(unfit) == len(masked):
-            raise ValueError(
-                f"The mask of shape {tuple(mask.shape)} does not fit {spec.label}, of shape {tuple(call.shape)} "
-                f"with neurons on axis {call.site.neuron_dim}. For masks that differ between layers, return a "
-                "dict such as {'encoder.*': mask}."
-            )
 
 
 def _align(lines: Sequence[Sequence[str]]) -> str:

@@ -1,6 +1,7 @@
 """`EvidenceRegularizer`: the penalty of a whole model, in plain PyTorch."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -37,6 +38,10 @@ class EvidenceRegularizer:
         """Leaves the model as it was found. A `with` block attaches again."""
         self._engine.tracer.detach()
         self._engine.end_step()
+
+    def watching(self) -> AbstractContextManager[None]:
+        """A context in which functional activations outside any `forward`, as in `model.encode`, count too."""
+        return self._engine.tracer.watching_functions()
 
     def set_batch(self, batch: Any) -> None:
         """Applies the `mask` option to the passes up to the next `penalty`. Call it before them."""

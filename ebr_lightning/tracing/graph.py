@@ -1,11 +1,16 @@
 """Questions to the autograd graph: what reaches the loss, and which activations are hidden."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from ebr_lightning.tracing.taps import Tap
+
+_ACTIVATION_NODE = re.compile(
+    "(Relu|LeakyRelu|Gelu|Silu|Elu|Mish|Tanh|Sigmoid|Hardtanh|Hardswish|Softplus)Backward"
+)
 
 
 def node_of(tensor: Tensor) -> Node | None:
@@ -31,6 +36,13 @@ def ancestors(nodes: Iterable[Node | None]) -> set[Node | None]:
                 found.add(parent)
                 stack.append(parent)  # type: ignore[arg-type]
     return found
+
+
+def activated(layers: Sequence[tuple[Tap, Node | None]]) -> set[Tap]:
+    """The layers whose output, by the graph, goes straight into an activation and on to another layer."""
+    nodes = ancestors(output for _, output in layers)
+    inputs = {node.next_functions[0][0] for node in nodes if node and _ACTIVATION_NODE.match(node.name())}
+    return {tap for tap, output in layers if output is not None and output in inputs}
 
 
 class HiddenTest:

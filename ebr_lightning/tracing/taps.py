@@ -121,7 +121,8 @@ def _tap_behind(forward: object) -> Tap | None:
 
 def make_taps(tracer: "Tracer", model: nn.Module) -> tuple[list[Tap], dict[str, str]]:
     """A tap for each module that matters, the model's own first, and why any others cannot be seen into."""
-    taps, unreachable = [], {}
+    taps: list[Tap] = []
+    unreachable = {}
     seen = set()
 
     def visit(lineage: Lineage) -> None:
@@ -131,7 +132,8 @@ def make_taps(tracer: "Tracer", model: nn.Module) -> tuple[list[Tap], dict[str, 
         seen.add(module)
         if isinstance(module, nn.DataParallel):
             raise TypeError("nn.DataParallel runs copies of the model that cannot be followed. Use DDP.")
-        tap = _tap_class(type(module))(tracer, lineage)
+        module_type: type = type(module)
+        tap = _tap_class(module_type)(tracer, lineage)
         for types_, reason in UNREACHABLE.items():
             if isinstance(module, types_) and tap.kind is None:
                 unreachable[name] = reason

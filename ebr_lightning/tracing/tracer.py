@@ -1,6 +1,7 @@
 """Reports each activation that a model runs, as a module or as a function, to a listener."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -79,7 +80,7 @@ class Tracer:
     Several can watch one model. Activations of fewer than two axes have no batch, and are not reported.
     """
 
-    attached: ClassVar[list["Tracer"]] = []
+    attached: ClassVar[weakref.WeakSet["Tracer"]] = weakref.WeakSet()
     _compile_setting = False
 
     def __init__(self, model: nn.Module, listener: Listener, layers: Layers | None = None) -> None:
@@ -99,12 +100,12 @@ class Tracer:
 
     def attach(self) -> None:
         if not Tracer.attached:
-            # Lets what a listener records out of a compiled checkpoint, whose recomputation must not repeat it.
+            # Lets a listener's records out of a compiled checkpoint. Recomputation must not repeat them.
             Tracer._compile_setting = dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint
             dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         for tap in self.taps:
             tap.install()
-        Tracer.attached.append(self)
+        Tracer.attached.add(self)
 
     def detach(self) -> None:
         if self in Tracer.attached:
@@ -145,6 +146,9 @@ class Tracer:
     @contextlib.contextmanager
     def watching_functions(self) -> Iterator[None]:
         """Also reports activations called outside any module's forward, as in a `training_step`."""
+        if self._host is not None:
+            yield
+            return
         self._host, self._host_region = self.taps[0], _region()
         try:
             with self._mode:

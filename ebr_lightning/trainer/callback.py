@@ -68,6 +68,8 @@ class EBRCallback(PenaltyCallback):
         self._is_first_step = self._engine is None
         engine = self._engine = self._engine or self._start(trainer, pl_module)
         engine.set_batch(batch)
+        # The batch size finder takes every callback out of the Trainer while it searches.
+        engine.has_real_batches = self in trainer.callbacks  # type: ignore[attr-defined]
         self._is_in_step, self._step_total = True, None
         try:
             with self.around_backward(), engine.tracer.watching_functions():

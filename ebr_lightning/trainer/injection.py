@@ -23,6 +23,7 @@ class PenaltyCallback(Callback):
     _undo: contextlib.ExitStack | None = None
     _manual: ManualOptimization | None = None
     _batch: Any = None
+    _has_logged = False
     _logs: dict[str, Tensor] | None = None
 
     def penalty(

@@ -1,6 +1,8 @@
 """Each model's gradients must equal those of a penalty on pre-activations that the test names itself."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.checkpoint import checkpoint_sequential
 
+from benchmarks.timing import replayable
 from ebr_lightning import EvidenceRegularizer, paused, register_activation
 from ebr_lightning.regularizer import recorder
 from tests.reference import DEVICE, assert_near
@@ -368,3 +371,47 @@ def test_small_layers_take_three_launches_at_any_depth(depth, monkeypatch):
     with EvidenceRegularizer(model.to(DEVICE), backend="triton") as regularizer:
         (model(torch.randn(9, 5, device=DEVICE)).sum() + regularizer.penalty()).backward()
     assert len(launches) == 3
+
+
+def test_activations_outside_forward_are_never_silently_missed():
+    model, x = (
+        Model(lambda m, x, note: m.c(F.relu(m.b(F.relu(m.a(x))))), **linears("a", "b", "c")),
+        torch.randn(9, 5),
+    )
+    with EvidenceRegularizer(model) as regularizer:
+        for _ in range(2):
+            model.run(model, x, None)
+            with pytest.raises(RuntimeError, match=r"after a, b ran outside.*watching"):
+                regularizer.penalty()
+        with regularizer.watching():
+            model.run(model, x, None)
+        assert regularizer.penalty() == regularizer.penalty(model(x).sum())
+
+
+def test_a_forgotten_regularizer_does_not_keep_its_model_alive():
+    model = mlp()
+    EvidenceRegularizer(model).penalty(model(torch.randn(9, 5)).sum())
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("how", ["captured", "reduce-overhead"])
+def test_cuda_graphs(how, size):
+    model, x = mlp().cuda(), torch.randn(64, 5, device="cuda")
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+
+        def step(network=model):
+            return torch.autograd.grad(network(x).sum() + regularizer.penalty(), model[0].weight)[0]
+
+        if how == "captured":
+            results = []
+            replay = replayable(lambda: results.append(step()))
+            x.normal_()
+            replay()
+        else:
+            compiled = torch.compile(model, mode=how, fullgraph=True)
+            results = [step(compiled).clone() for _ in range(4)]
+        assert_near(results[-1], step())

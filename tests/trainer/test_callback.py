@@ -13,6 +13,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -388,3 +389,17 @@ def test_a_loop_of_your_own(with_fabric):
             optimizer.step()
     assert_same_weights(module, trained(Net, "hand"))
     assert_untouched(module)
+
+
+def test_the_batch_size_finder_may_try_batches_too_small_for_the_threshold(tmp_path):
+    class Tunable(Net):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return loader(batch_size=self.batch_size)
+
+    module, callbacks = build(Tunable, "callback", threshold=3.0, threshold_fraction=None)
+    trainer = make_trainer(callbacks=callbacks, default_root_dir=tmp_path)
+    assert Tuner(trainer).scale_batch_size(module, max_trials=3) > 6
+    trainer.fit(module)
+    assert trainer.callback_metrics["ebr/penalty"] != 0

@@ -1,0 +1,38 @@
+# Each target sets up its own virtual environment in .venv.
+PYTHON ?= python3
+# Pin or redirect PyTorch here, such as TORCH="torch==2.13.0".
+TORCH ?= torch
+BIN := .venv/bin
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv/has-demo
+	$(BIN)/python -m examples.demo $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+# Everything that needs a GPU. Where all is installed already: make gpu-check BIN=/path/to/bin -o .venv/has-dev
+gpu-check: .venv/has-dev
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
+	$(BIN)/python -m pytest tests/kernels tests/models tests/health tests/trainer/test_setups.py
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.steps --compiled
+
+.venv/has-torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+.venv/has-demo .venv/has-bench .venv/has-dev: .venv/has-%: pyproject.toml .venv/has-torch
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,40 @@
+"""Every sample in the README and the docs runs, and what they point to exists."""
+
+import importlib
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def each_page(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@each_page([page for page in PAGES if SAMPLE.search(page.read_text("utf-8"))])
+def test_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "sample"}
+    for sample in SAMPLE.findall(page.read_text("utf-8")):
+        exec(compile(sample, page.name, "exec"), namespace)
+
+
+@each_page(PAGES)
+def test_links_and_commands_exist(page):
+    text = page.read_text("utf-8")
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", SAMPLE.sub("", text)):
+        assert (page.parent / link).exists(), link
+    for module in re.findall(r"python -m ([\w.]+)", text):
+        assert importlib.util.find_spec(module), module
+
+
+@pytest.mark.parametrize("package", ["", ".metrics", ".metrics.functional", ".geometry"])
+def test_the_reference_lists_every_public_name(package):
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    names = importlib.import_module(f"ebr_lightning{package}").__all__
+    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
