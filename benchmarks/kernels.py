@@ -71,15 +71,15 @@ def parse_case(text: str) -> Case:
     is_known = activation in ACTIVATIONS and dtype in DTYPES and layout in ([], ["nhwc"] * (len(shape) == 4))
     if not is_known or 0 in shape or not 2 <= len(shape) <= 4:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not SHAPE[:ACTIVATION[:DTYPE[:nhwc]]], such as 4096x1024:relu:bf16, with two to four "
-            f"axes, one of {list(ACTIVATIONS)} and one of {list(DTYPES)}"
+            f"{text!r} is not SHAPE[:ACTIVATION[:DTYPE[:nhwc]]], such as 4096x1024:relu:bf16, with two to "
+            f"four axes, one of {list(ACTIVATIONS)} and one of {list(DTYPES)}"
         )
     return Case(text, shape, activation, DTYPES[dtype], bool(layout))
 
 
 def contenders(case: Case, device: torch.device) -> dict[str, Callable[[Tensor], tuple[Tensor, ...]]]:
     dim, activate = case.neuron_dim, ACTIVATIONS[case.activation]
-    rule = Options(**peers.OPTIONS).rule(bounded=True, radial=False)
+    rule = Options(**peers.OPTIONS).rule(bounded=True, radial=False, neurons=case.shape[dim])
     rules = rule_table([rule], [case.shape[dim]], torch.float32, device)
 
     def ours(z: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Networks for timing whole steps. Each calls `self.activate`, so that a peer can take the pre-activations."""
+"""Networks for timing whole steps. Each calls `self.activate`, where a peer takes the pre-activations."""
 
 import itertools
 from collections.abc import Callable, Sequence

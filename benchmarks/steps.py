@@ -190,7 +190,8 @@ def own_mlp(text: str) -> tuple[str, Case]:
         return text, mlp([int(size) for size in sizes.split("-")], activation, int(batch))
     except (ValueError, KeyError):
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not SIZES:ACTIVATION:BATCH, such as 784-256-256:relu:128, with one of {list(ACTIVATIONS)}"
+            f"{text!r} is not SIZES:ACTIVATION:BATCH, such as 784-256-256:relu:128, "
+            f"with one of {list(ACTIVATIONS)}"
         ) from None
 
 

@@ -1,5 +1,8 @@
 """Evidence-based regularization for PyTorch Lightning."""
 
+from ebr_lightning.centering import center_hyperplanes
+from ebr_lightning.centering_callback import CenteringCallback
+from ebr_lightning.centering_limit import StepLimit
 from ebr_lightning.functional import evidence_penalty, evidence_sums
 from ebr_lightning.monitors import FisherMonitor, HealthMonitor
 from ebr_lightning.options import Options
@@ -10,12 +13,15 @@ from ebr_lightning.trainer.callback import EBRCallback
 from ebr_lightning.trainer.mixin import EBRMixin
 
 __all__ = [
+    "CenteringCallback",
     "EBRCallback",
     "EBRMixin",
     "EvidenceRegularizer",
     "FisherMonitor",
     "HealthMonitor",
     "Options",
+    "StepLimit",
+    "center_hyperplanes",
     "diagnose",
     "evidence_penalty",
     "evidence_sums",

@@ -43,8 +43,8 @@ def evidence_penalty(
         mode=mode,
         revive=revive,
     )
-    rule = settings.rule(bounded=evidence != "tanh", radial=evidence == "radial")
     sums = _checked_sums(z, neuron_dim, mask, backend, evidence)
+    rule = settings.rule(bounded=evidence != "tanh", radial=evidence == "radial", neurons=sums.shape[1])
     # Strength travels as a scalar, so that a caller's schedule reuses one table.
     build = _table if torch.compiler.is_compiling() else _cached_table
     table = build(Rule(1.0, *rule[1:]), sums.shape[1], sums.dtype, sums.device)
@@ -97,7 +97,7 @@ def check_pre_activations(z: Tensor, neuron_dim: int) -> None:
         raise TypeError(f"Pre-activations must be floating point, not {z.dtype}. Convert them with .float().")
     if z.ndim < 2:
         raise ValueError(
-            f"Pre-activations need an axis of rows and an axis of neurons, but the shape is {tuple(z.shape)}. "
+            f"Pre-activations need an axis of rows and one of neurons, but the shape is {tuple(z.shape)}. "
             "Pass a batch; for a single neuron, use z[:, None]."
         )
     if not -z.ndim <= neuron_dim < z.ndim:

@@ -24,7 +24,7 @@ class Settings:
         threshold_fraction: The same as a share of the batch's rows. The default rule.
         num_classes: Requires `0.1 / num_classes` of the rows, as the paper does.
         class_counts: Samples in each class. Requires a tenth of the rarest class's share of the rows.
-        strength: The penalty's weight. The default depends on whether the activation is bounded.
+        strength: The penalty's weight. The default depends on the activation and the layer's width.
         mode: "softmin", or "min" for the paper's Equation 1.
         revive: Whether to push a hyperplane that has left the data back towards it.
     """
@@ -52,7 +52,7 @@ class Settings:
         if self.threshold_fraction is not None and self.threshold_fraction >= 0.5:
             raise ValueError(
                 f"No batch can meet threshold_fraction={self.threshold_fraction}: both sides of a hyperplane "
-                "cannot each hold half of the rows or more. Use less than 0.5, or `threshold` for a row count."
+                "cannot hold half of the rows or more. Use less than 0.5, or `threshold` for a row count."
             )
         if self.strength is not None:
             check_number("strength", self.strength, allow_zero=True)
@@ -69,11 +69,10 @@ class Settings:
             kept |= dict.fromkeys(_THRESHOLD_RULES)
         return Settings(**{**kept, **changes})
 
-    def rule(self, bounded: bool, radial: bool) -> Rule:
-        """The numbers that the kernels take, for an activation of this kind."""
-        default_strength = defaults.BOUNDED_STRENGTH if bounded else defaults.UNBOUNDED_STRENGTH
+    def rule(self, bounded: bool, radial: bool, neurons: int) -> Rule:
+        """The numbers that the kernels take, for a layer of this kind and width."""
         return Rule(
-            strength=default_strength if self.strength is None else self.strength,
+            strength=defaults.strength(bounded, neurons) if self.strength is None else self.strength,
             threshold=self.threshold or 0.0,
             threshold_fraction=self._fraction(),
             softmin=self.mode == "softmin",

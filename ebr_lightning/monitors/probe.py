@@ -15,7 +15,8 @@ from ebr_kernels.statistics import neuron_statistics
 from ebr_lightning.metrics import neurons
 from ebr_lightning.metrics.base import AdditiveMetric
 from ebr_lightning.monitors.diagnosis import Diagnosis, LayerHealth
-from ebr_lightning.regularizer.layers import Spec, check_masks
+from ebr_lightning.regularizer.checks import check_masks
+from ebr_lightning.regularizer.layers import Spec
 from ebr_lightning.regularizer.recorder import Call, _in_backward
 from ebr_lightning.settings import Settings
 from ebr_lightning.tracing import HiddenTest, Layers, Listener, Masks, Node, Site, Tap, Tracer, node_of
@@ -36,7 +37,9 @@ class Probe(Listener):
         threshold_fraction: float,
         sync_ranks: bool,
     ) -> None:
-        self._rule = Settings(threshold_fraction=threshold_fraction).rule(bounded=False, radial=False)
+        self._rule = Settings(threshold_fraction=threshold_fraction).rule(
+            bounded=False, radial=False, neurons=1
+        )
         self._tracer = Tracer(model, self, layers)
         self._mask = mask
         self._named = {each for each in as_selectors(layers or []) if isinstance(each, str)}

@@ -103,7 +103,7 @@ class Catalogue:
 
     def _add(self, call: Call) -> Layer:
         self._hosts.add(call.site.host.name)
-        return self.layers.setdefault(call.key, Layer(call, self._rule(call.site)))
+        return self.layers.setdefault(call.key, Layer(call, self._rule(call.site, call.width)))
 
     def _admit(self, layer: Layer, call: Call, is_hidden: HiddenTest) -> bool:
         """Whether a call that reaches the loss is penalized."""
@@ -164,12 +164,12 @@ class Catalogue:
         )
         return name, activation, str(width), str(layer.neuron_dim), status
 
-    def _rule(self, site: Site) -> Rule:
+    def _rule(self, site: Site, neurons: int) -> Rule:
         settings: Settings = self._options
         for taps, changes in self._overrides:
             if site.source in taps or site.host in taps:
                 settings = settings.overridden(changes)
-        return settings.rule(site.kind.bounded, site.kind.radial)
+        return settings.rule(site.kind.bounded, site.kind.radial, neurons)
 
 
 def _align(lines: Sequence[Sequence[str]]) -> str:

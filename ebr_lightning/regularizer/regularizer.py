@@ -40,7 +40,7 @@ class EvidenceRegularizer:
         self._engine.end_step()
 
     def watching(self) -> AbstractContextManager[None]:
-        """A context in which functional activations outside any `forward`, as in `model.encode`, count too."""
+        """A context in which functional activations outside any `forward`, as in `encode`, count too."""
         return self._engine.tracer.watching_functions()
 
     def set_batch(self, batch: Any) -> None:

@@ -74,9 +74,9 @@ class ManualOptimization:
                 and parameter.grad._version == version
             ):
                 raise RuntimeError(
-                    f"manual_backward ran twice with no zero_grad between, so {self._owner}'s penalty would count "
-                    f"twice however the loss is scaled. Sum the losses and call it once, or {_BY_HAND}: "
-                    "self.manual_backward((loss + self.ebr_penalty()) / n)."
+                    f"manual_backward ran twice with no zero_grad between, so {self._owner}'s penalty "
+                    "would count twice however the loss is scaled. Sum the losses and call it once, or "
+                    f"{_BY_HAND}: self.manual_backward((loss + self.ebr_penalty()) / n)."
                 )
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:

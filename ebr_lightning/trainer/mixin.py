@@ -22,7 +22,7 @@ class EBRMixin:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Wrapped for each subclass, since an override that does not call super() would switch the penalty off.
+        # Wrapped for each subclass, as an override that skips super() would switch the penalty off.
         if hasattr(cls, "configure_callbacks"):
             cls.configure_callbacks = _with_ebr_callback(cls.configure_callbacks)
 

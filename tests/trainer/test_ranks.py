@@ -20,7 +20,7 @@ BATCHES = loader(batch_size=14)
 
 
 class Halves(Net):
-    """Rank 0 takes the first `cut` rows of each batch, and rank 1 the rest. By hand, one process takes all."""
+    """Rank 0 takes the first `cut` rows of each batch, and rank 1 the rest. By hand, one takes all."""
 
     cut = 7
 
