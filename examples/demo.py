@@ -1,4 +1,4 @@
-"""Trains one deep, narrow ReLU network with and without `EBRCallback()`.
+"""Trains one deep, narrow network with and without `EBRCallback()`.
 
 python -m examples.demo [--data FASHION_MNIST_FOLDER] [--seeds N]
 """
@@ -19,18 +19,21 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 from benchmarks.datasets import DatasetError, load_idx_folder
 from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor, diagnose, write_report
 
+DEPTH = 30
+
 
 class DeepNet(L.LightningModule):
     """An ordinary module: it knows nothing of the regularizer."""
 
-    def __init__(self, features: int, depth: int, width: int) -> None:
+    def __init__(self, features: int, depth: int, width: int, activation: nn.Module) -> None:
         super().__init__()
         self.hidden = nn.ModuleList(nn.Linear(size, width) for size in [features] + [width] * (depth - 1))
+        self.activation = activation
         self.head = nn.Linear(width, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.hidden:
-            x = layer(x).relu()
+            x = self.activation(layer(x))
         return self.head(x)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
@@ -54,7 +57,7 @@ def load(folder: Path | None) -> tuple[TensorDataset, TensorDataset]:
 def main(data: Path | None, seeds: int, out: Path) -> None:
     train, test = load(data)
     test_x, test_y = test.tensors
-    depth, width, batch_size, steps = (30, 10, 1000, 3000) if data else (24, 24, 200, 1200)
+    activation, width, batch_size, steps = (nn.ReLU(), 10, 1000, 3000) if data else (nn.Tanh(), 32, 128, 2500)
     # All epochs in one, for one progress bar. The tensors are indexed once a batch, not once a sample.
     order = RandomSampler(train, num_samples=steps * batch_size)
     loader = DataLoader(train, batch_size=None, sampler=BatchSampler(order, batch_size, drop_last=False))
@@ -66,8 +69,8 @@ def main(data: Path | None, seeds: int, out: Path) -> None:
         for seed in range(seeds):
             print(f"{name}, seed {seed}")
             torch.manual_seed(seed)
-            model = DeepNet(test_x.shape[1], depth, width)
-            health, fisher = HealthMonitor(every_n_steps=25), FisherMonitor(every_n_steps=50)
+            model = DeepNet(test_x.shape[1], DEPTH, width, activation)
+            health, fisher = HealthMonitor(every_n_steps=25), FisherMonitor(every_n_steps=100)
             trainer = L.Trainer(
                 callbacks=[health, fisher, *([EBRCallback(verbose=False)] if regularize else [])],
                 max_epochs=1,
@@ -88,7 +91,7 @@ def main(data: Path | None, seeds: int, out: Path) -> None:
         left.bar_label(left.bar(name, 100 * mean(accuracy), color=colour), fmt="%.1f%%")
         rows.append(f"{name:<12}{mean(accuracy):>14.1%}{mean(one_sided):>20.1%}")
 
-    print(f"\n{depth} x {width} ReLU, mean of {seeds} seed(s)")
+    print(f"\n{DEPTH} x {width} {type(activation).__name__}, mean of {seeds} seed(s)")
     print(f"{'test accuracy':>26}{'one-sided neurons':>20}", *rows, sep="\n")
     left.set(ylabel="test accuracy (%)", ylim=(0, 105))
     right.set(xlabel="step", ylabel="one-sided neurons (%)", ylim=(-2, 102))

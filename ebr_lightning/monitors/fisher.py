@@ -63,8 +63,9 @@ class FisherMonitor(Monitor):
             norms = self._metric.to(pl_module.device).compute()
         self._metric.reset()
         measurement: dict[str, dict[str, float]] = {}
-        for key, value in norms.items():
+        order = {name: i for i, (name, _) in enumerate(pl_module.get_submodule(self.module).named_modules())}
+        for key in sorted(norms, key=lambda key: order.get(key.partition("/")[2], len(order))):
             quantity, is_layer, layer = key.partition("/")
             name = (f"{self.module}.{layer}".strip(".") or "(model)") if is_layer else TOTAL
-            measurement.setdefault(quantity, {})[name] = float(value)
+            measurement.setdefault(quantity, {})[name] = float(norms[key])
         return measurement
