@@ -39,6 +39,10 @@ def isolated(model: nn.Module, device: torch.device, seed: int, dropout: bool) -
         # Autocast's cache would mix up this pass's casts of the weights with those of the surrounding step.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            # cuDNN's recurrent layers have no backward pass in eval mode.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         if "torch._dynamo" in sys.modules:  # Compiled code skips new hooks; without Dynamo there is none.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -1,10 +1,13 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
 
 from ebr_lightning.fisher import layer
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
-from tests.fisher.models import CASES, build
+from tests.fisher.models import CASES, Net, build
 from tests.fisher.reference import assert_same, dense_fisher, expected_results
 
 
@@ -57,3 +60,36 @@ def test_kfac_does_not_depend_on_the_batch_size(case):
     for part in x.split([1, 3]):
         metric.update(model, part)
     assert_same(metric.compute(), fisher_information(model, x, fisher_type="exact", per_layer=True))
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(max_examples=20)
+@given(pairs(1, 3), pairs(1, 3), pairs(0, 2), pairs(1, 2), st.sampled_from([1, 8]), st.integers(1, 2))
+def test_any_convolution(kernel, stride, padding, dilation, channels, groups):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(channels * groups, 2, kernel, stride, padding, dilation, groups).double()
+    x = torch.randn(3, channels * groups, 5, 6, dtype=torch.float64)
+    model = nn.Sequential(conv, nn.Tanh(), nn.Flatten(), nn.Linear(conv(x)[0].numel(), 2).double())
+    assert_all_structures(model, x, *dense_fisher(model, x), fisher_type="exact")
+
+
+@pytest.mark.filterwarnings("ignore:The Fisher information leaves out")
+@pytest.mark.parametrize("body", ["recurrent", "attention"])
+def test_layers_around_one_with_no_rule(body):
+    inner = nn.GRU(4, 4) if body == "recurrent" else nn.TransformerEncoderLayer(4, 2, 3)
+
+    def wiring(m, x):
+        hidden = m.inner(m.first(x).transpose(0, 1))
+        return m.head(hidden[0][-1] if body == "recurrent" else hidden[0])
+
+    model = Net(wiring, first=nn.Linear(2, 4), inner=inner, head=nn.Linear(4, 3)).double()
+    x, metric = torch.randn(3, 3, 2, dtype=torch.float64), FisherInformation("full", "exact", per_layer=True)
+    metric.update(model, x)
+    assert set(metric.left_out) == {
+        name for name in model.state_dict() if "_l0" in name or "self_attn" in name
+    }
+    assert_same(metric.compute(), expected_results(*dense_fisher(model, x, skip=metric.left_out), "full"))
+    assert torch.backends.cudnn.enabled

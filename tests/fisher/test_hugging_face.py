@@ -1,6 +1,13 @@
 import pytest
 import torch
-from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
@@ -64,3 +71,20 @@ def test_labels_mean_what_they_do_in_the_models_own_loss():
     assert_same(fisher_information(model, PADDED, shifted, **options), expected, rel=1e-5)
     with pytest.raises(ValueError, match="predicts the next"):
         fisher_information(model, PADDED, labels, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The Fisher information leaves out")
+def test_encoder_padding_does_not_mask_the_decoder():
+    widths = {"d_model": 4, "d_kv": 2, "d_ff": 2, "num_heads": 1, "relative_attention_num_buckets": 4}
+    config = T5Config(vocab_size=4, num_layers=1, decoder_start_token_id=0, **widths)
+    model = T5ForConditionalGeneration(config).double()
+    labels = torch.tensor([[1, -100, -100], [2, 1, 3], [3, 2, -100]])
+    unpadded = [
+        {**sample, "labels": row[row >= 0][None]} for sample, row in zip(UNPADDED, labels, strict=True)
+    ]
+    metric = FisherInformation("trace", "exact")
+    metric.update(model, {**PADDED, "labels": labels})
+    assert metric.left_out
+    assert all("layer_norm" in name for name in metric.left_out)
+    expected = dense_fisher(model, unpadded, skip=metric.left_out)[0].trace()
+    assert_same(metric.compute(), {"trace": expected}, rel=1e-4)

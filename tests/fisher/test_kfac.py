@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from curvlinops import KFACLinearOperator
 from torch import nn
 
 from ebr_lightning.fisher import forward, onednn
@@ -25,7 +24,8 @@ def test_matches_curvlinops(case, fisher_type, likelihood):
         "gaussian": (nn.MSELoss, torch.randn(7, 3).double(), 2 if fisher_type == "exact" else 4),
     }[likelihood]
     batches = list(zip(x.split(4), y.split(4), strict=True))
-    operator = KFACLinearOperator(
+    curvlinops = pytest.importorskip("curvlinops", reason="docs/fisher.md says how to install it")
+    operator = curvlinops.KFACLinearOperator(
         model,
         loss(reduction="sum"),
         list(model.parameters()),

@@ -1,5 +1,6 @@
 """Two real processes, joined by gloo on the loopback interface."""
 
+import faulthandler
 import os
 from datetime import timedelta
 
@@ -15,6 +16,7 @@ from tests.fisher.reference import assert_same
 
 
 def check_on_rank(rank, store):
+    faulthandler.dump_traceback_later(120, exit=True)  # A hang fails the test, and says where.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank)
     model, x = build("experts", samples=9)
@@ -45,7 +47,8 @@ def check_on_rank(rank, store):
     metric.update(nn.Linear(3, 2 + rank), torch.ones(1, 3))
     with pytest.raises(ValueError, match="has shape"):
         metric.compute()
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Every check has passed. Joining the threads of gloo can deadlock.
 
 
 def test_ranks_reduce_to_the_result_of_all_their_data(tmp_path):
