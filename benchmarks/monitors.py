@@ -15,6 +15,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import sub
 from pathlib import Path
 from statistics import median
 
@@ -29,7 +30,7 @@ from ebr_lightning import FisherMonitor, HealthMonitor
 
 MONITORS = (HealthMonitor, FisherMonitor)
 # A waiting step is weighed hundreds of times as much as a measuring one, and so is timed more often.
-_WAITING_STEPS = 6
+_WAITING_STEPS = 10
 
 
 class Classifier(LightningModule):
@@ -76,9 +77,13 @@ class TimedSteps:
         for monitor in MONITORS:
             self.callbacks[monitor, "waiting"] = [monitor(every_n_steps=10**9)]
             self.callbacks[monitor, "measuring"] = [monitor(every_n_steps=1)]
-        turns = [key for key in self.callbacks for _ in range(1 if "measuring" in key else _WAITING_STEPS)]
+        self.callbacks["recovering"] = []  # measuring leaves the caches cold for one more step
+        quiet = ["plain", *((monitor, "waiting") for monitor in MONITORS)]
         shuffler = random.Random(0)
-        self.order = [key for _ in range(rounds) for key in shuffler.sample(turns, len(turns))]
+        self.order: list[object] = []
+        for _ in range(rounds):
+            self.order += [key for _ in range(_WAITING_STEPS) for key in shuffler.sample(quiet, len(quiet))]
+            self.order += [key for monitor in MONITORS for key in ((monitor, "measuring"), "recovering")]
         self.seconds: dict[object, list[float]] = defaultdict(list)
 
     def __len__(self) -> int:  # with a length, Lightning fetches no batch ahead
@@ -109,20 +114,20 @@ def measure(name: str, model: Classifier, x: Tensor, rounds: int) -> Iterator[di
         trainer = Trainer(accelerator=x.device.type, devices=1, max_epochs=1, logger=loggers, **quiet)
         steps = TimedSteps(trainer, x, rounds)
         trainer.fit(model, steps)
-    plain = median(steps.seconds["plain"])
-    for monitor in MONITORS:
-        waiting, measuring = (median(steps.seconds[monitor, turn]) for turn in ("waiting", "measuring"))
-        interval = monitor().every_n_steps
+    plain, recovering = median(steps.seconds["plain"]), steps.seconds["recovering"]
+    for index, monitor in enumerate(MONITORS):
+        # Neighbouring steps are subtracted, so that drift in the machine cancels.
+        waiting = median(map(sub, steps.seconds[monitor, "waiting"], steps.seconds["plain"]))
+        measuring = median(steps.seconds[monitor, "measuring"]) + median(recovering[index::2]) - 2 * plain
+        interval = monitor.default_interval
         yield {
             "model": name,
             "monitor": monitor.__name__,
-            "plain_ms": round(plain * 1e3, 3),
-            "waiting_ms": round(waiting * 1e3, 3),
-            "measuring_ms": round(measuring * 1e3, 1),
+            "step_ms": round(plain * 1e3, 2),
+            "waiting_adds_ms": round(waiting * 1e3, 3),
+            "measuring_adds_ms": round(measuring * 1e3, 1),
             "interval": interval,
-            "overhead_percent": round(
-                100 * (((interval - 1) * waiting + measuring) / (interval * plain) - 1), 2
-            ),
+            "overhead_percent": round(100 * ((interval - 1) * waiting + measuring) / (interval * plain), 1),
         }
 
 

@@ -58,7 +58,7 @@ class Monitor(Callback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(on=self.on)
+        return f"{type(self).__name__}[{self.on}]"  # Lightning reads this at every hook
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "group": self.group, "history": self.history.state_dict()}

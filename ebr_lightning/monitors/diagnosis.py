@@ -17,7 +17,7 @@ HEADINGS = {
 # A fault is named beyond the first share in the whole model, or the second in one layer. Rules of thumb.
 _FAULTS = {
     "one_sided": (0.1, 0.5, "neurons are one-sided, with all the data on one side of their hyperplane"),
-    "saturated": (0.5, 0.9, "bounded outputs are saturated, and so pass little gradient"),
+    "saturated": (0.25, 0.9, "bounded outputs are saturated, and so pass little gradient"),
     "under_threshold": (0.5, 0.9, "neurons have less evidence than the threshold on one side"),
     "dormant": (0.25, 0.5, "neurons are dormant, with almost no output"),
 }
@@ -73,14 +73,15 @@ class Diagnosis:
                 return (
                     f"Layer {layer.name} is dead: it outputs only zeros, so no signal or gradient passes it."
                 )
+        findings = [(1.0, "Nothing stands out: few neurons are one-sided, saturated or dormant.")]
         for quantity, (model_limit, layer_limit, fault) in _FAULTS.items():
             if (share := self.total(quantity)) is None:
                 continue
             worst = max(self._having(quantity), key=lambda layer: getattr(layer, quantity))
             worst_share = getattr(worst, quantity)
-            if share > model_limit or worst_share > layer_limit:
-                return f"{share:.1%} of {fault}; the worst layer is {worst.name}, at {worst_share:.0%}."
-        return "Nothing stands out: no layer is dead, and few neurons are one-sided, saturated or dormant."
+            sentence = f"{share:.1%} of {fault}; the worst layer is {worst.name}, at {worst_share:.0%}."
+            findings.append((max(share / model_limit, worst_share / layer_limit), sentence))
+        return max(findings, key=lambda finding: finding[0])[1]
 
     def table(self) -> list[list[str]]:
         """The headings, a row for each layer, and the totals."""

@@ -1,11 +1,22 @@
 """The one pass over a batch that every neuron health metric is computed from, and its PyTorch twin."""
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ebr_kernels import twin
 from ebr_kernels.backends import select
 from ebr_kernels.spec import Backend, Job, Squash
+
+# Not the penalty's twin, whose quicker tanh rounds tiny values to zero and so loses their sign.
+_CURVES: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "softsign": F.softsign,
+    "clamp": F.hardtanh,
+    "identity": lambda x: x,
+}
 
 
 def neuron_statistics(
@@ -31,12 +42,9 @@ def neuron_statistics(
 
 
 def _twin(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> Tensor:
-    if job.squash.curve == "tanh":  # the penalty's quicker form rounds tiny values to zero
-        shifted = x.to(torch.promote_types(x.dtype, torch.float32))
-        _, gain, center = job.squash
-        evidence = (shifted if (gain, center) == (1, 0) else (shifted - center) * gain).tanh()
-    else:
-        evidence = torch.mul(*twin.evidence_of(x, job))
+    curve, gain, center = job.squash
+    scaled = x.to(torch.promote_types(x.dtype, torch.float32))
+    evidence = _CURVES[curve](scaled if (gain, center) == (1, 0) else (scaled - center) * gain)
     if mask is not None:
         evidence = evidence.masked_fill(~mask, 0)
     row_dims = [dim for dim in range(x.ndim) if dim != job.neuron_dim]

@@ -84,7 +84,8 @@ def test_measures_each_row_once_and_leaves_training_alone(module_type, penalty, 
     first, later, validation = HealthMonitor(), HealthMonitor(2), HealthMonitor(on="validation")
     fisher = [] if module_type is Reentrant else [FisherMonitor(2)]
     expected = train()
-    tolerance = 1e-6 if penalty == "fused layers" else 0
+    # On a measured batch the penalty is neither fused nor compiled, and so rounds differently.
+    tolerance = 1e-6 if penalty == "fused layers" or (penalty != "none" and module_type is Compiled) else 0
     assert_same_weights(train(first), expected, tolerance)
     assert_same_weights(train(later, validation, *fisher), expected, tolerance)
     assert_health(first.diagnosis, module_type().expected(X[:16]))
