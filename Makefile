@@ -9,7 +9,7 @@ BIN := .venv/bin
 demo: .venv/has-demo
 	$(BIN)/python -m examples.demo $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: .venv/has-dev
+test: .venv/has-dev .venv/has-peers
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/has-dev
@@ -31,6 +31,10 @@ gpu-check: .venv/has-dev
 .venv/has-torch:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+.venv/has-peers: benchmarks/fisher_peers.txt .venv/has-torch
+	$(BIN)/pip install --quiet --no-deps --requirement $<
 	touch $@
 
 .venv/has-demo .venv/has-bench .venv/has-dev: .venv/has-%: pyproject.toml .venv/has-torch

@@ -81,7 +81,7 @@ class Tracer:
     """
 
     attached: ClassVar[weakref.WeakSet["Tracer"]] = weakref.WeakSet()
-    _compile_setting = False
+    _compile_setting: ClassVar[bool | None] = None
 
     def __init__(self, model: nn.Module, listener: Listener, layers: Layers | None = None) -> None:
         self.listener = listener
@@ -99,7 +99,7 @@ class Tracer:
         self.rewind()
 
     def attach(self) -> None:
-        if not Tracer.attached:
+        if Tracer._compile_setting is None:
             # Lets a listener's records out of a compiled checkpoint. Recomputation must not repeat them.
             Tracer._compile_setting = dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint
             dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
@@ -113,7 +113,8 @@ class Tracer:
             for tap in self.taps:
                 tap.remove()
             if not Tracer.attached:
-                dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = Tracer._compile_setting
+                dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = bool(Tracer._compile_setting)
+                Tracer._compile_setting = None
 
     def __enter__(self) -> Self:
         self.attach()
