@@ -70,8 +70,8 @@ def variance(runner: Runner, base: Task) -> str:
 
 
 def depth(runner: Runner, base: Task) -> str:
-    tasks = {str(layers): replace(base, widths=(10,) * layers) for layers in (5, 10, 15, 20, 25, 30)}
-    grid = _run(runner, "depth", tasks, METHODS, seeds=4)
+    tasks = {str(layers): replace(base, widths=(10,) * layers) for layers in (5, 10, 20, 30)}
+    grid = _run(runner, "depth", tasks, METHODS, seeds=6)
     plot_sweep(grid, "Hidden layers", runner.stem.with_suffix(".png"))
     return _table(grid, "Test accuracy at depth")
 

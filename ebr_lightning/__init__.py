@@ -1,8 +1,6 @@
 """Evidence-based regularization for PyTorch Lightning."""
 
-from ebr_lightning.centering import center_hyperplanes
-from ebr_lightning.centering_callback import CenteringCallback
-from ebr_lightning.centering_limit import StepLimit
+from ebr_lightning.centering import CenteringCallback, StepLimit, center_hyperplanes
 from ebr_lightning.functional import evidence_penalty, evidence_sums
 from ebr_lightning.monitors import FisherMonitor, HealthMonitor
 from ebr_lightning.options import Options

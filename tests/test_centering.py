@@ -10,10 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from ebr_lightning import EBRCallback
-from ebr_lightning.centering import center_hyperplanes
-from ebr_lightning.centering_callback import CenteringCallback
-from ebr_lightning.centering_limit import StepLimit
+from ebr_lightning import CenteringCallback, EBRCallback, StepLimit, center_hyperplanes
 from tests.trainer.harness import (
     Net,
     assert_same_weights,

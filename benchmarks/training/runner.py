@@ -31,7 +31,7 @@ LOADERS: dict[str, Callable[[Path], Splits]] = {
 _FIRST_TEST_SEED = 100
 _QUICK_SAMPLES = (2000, 500)
 # Beyond this many hidden neurons, a stack's activations fall out of a CPU's cache.
-_STACK_NEURONS = {"cpu": 2500, "cuda": 100_000}
+_STACK_NEURONS = {"cpu": 3000, "cuda": 100_000}
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -24,12 +24,12 @@ class StackedLinear(nn.Linear):
         self.weight = nn.Parameter(torch.cat([layer.weight.detach() for layer in layers]))
         self.bias = nn.Parameter(torch.cat([layer.bias.detach() for layer in layers]))
         self.nets = len(layers)
-        self.bfloat16 = bfloat16 and self.in_features >= _MIN_BFLOAT16_WIDTH
+        self.in_bfloat16 = bfloat16 and self.in_features >= _MIN_BFLOAT16_WIDTH
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` is each net's input, or one that all share."""
         weight = self.weight
-        if self.bfloat16:
+        if self.in_bfloat16:
             weight, x = weight.bfloat16(), x.bfloat16()
         if len(x) == self.in_features:
             product = weight @ x

@@ -15,8 +15,7 @@ from benchmarks.datasets import Splits
 from benchmarks.training.data import Batches
 from benchmarks.training.models import build
 from benchmarks.training.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
-from ebr_lightning import EBRCallback, defaults
-from ebr_lightning.centering_callback import CenteringCallback
+from ebr_lightning import CenteringCallback, EBRCallback, defaults
 
 _PRETRAINED_SAMPLE = 250
 

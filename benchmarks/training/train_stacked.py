@@ -14,9 +14,7 @@ from benchmarks.training.data import Batches
 from benchmarks.training.models import build
 from benchmarks.training.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
 from benchmarks.training.stacked import StackedMLP, cross_entropies
-from ebr_lightning import defaults, evidence_penalty
-from ebr_lightning.centering import center_hyperplanes
-from ebr_lightning.centering_limit import StepLimit
+from ebr_lightning import StepLimit, center_hyperplanes, defaults, evidence_penalty
 
 _PATIENCE = 10
 _SATURATED = 0.9

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ebr_lightning import defaults
-from ebr_lightning.centering_limit import HyperplaneLayer, check_unsharded
+from ebr_lightning.centering.limit import HyperplaneLayer, check_unsharded
 from ebr_lightning.tracing import HiddenTest, Kind, Layers, Listener, Site, Tap, Tracer, paused
 
 # Fewer rows give a spread so uncertain that dividing by it can blow a neuron up.

@@ -55,7 +55,8 @@ class StepLimit:
         trained = {each for group in optimizer.param_groups for each in group["params"] if each.requires_grad}
         self._before = []
         for layer in self._layers:
-            own = [each for each in map(layer._parameters.get, ("weight", "bias")) if each in trained]
+            candidates = map(layer._parameters.get, ("weight", "bias"))
+            own = [each for each in candidates if each is not None and each in trained]
             if own and own[0].ndim > 1:
                 trained.difference_update(own)  # tied weights count once
                 self._before.append([(each, each.detach().clone()) for each in own])

@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from ebr_lightning import defaults
-from ebr_lightning.centering import center_hyperplanes
-from ebr_lightning.centering_limit import StepLimit
+from ebr_lightning.centering.limit import StepLimit
+from ebr_lightning.centering.start import center_hyperplanes
 from ebr_lightning.settings import check_number
 from ebr_lightning.tracing import Layers
 from ebr_lightning.trainer.base import Callback
@@ -71,11 +71,11 @@ class CenteringCallback(Callback):
         self._centered = True
         setattr(pl_module, _CENTERED, True)
 
-    def on_train_end(self, *arguments: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, *arguments: Any) -> None:
         while self._limits:
             self._limits.pop().detach()
 
-    def on_exception(self, *arguments: Any) -> None:  # type: ignore[override]
+    def on_exception(self, *arguments: Any) -> None:
         self.on_train_end()
 
     def __getstate__(self) -> dict[str, Any]:
