@@ -134,7 +134,10 @@ def check(network: Network, batch: tuple[Tensor, ...]) -> None:
     gradients = []
     for name in ("regularizer", "per layer", "one cat"):
         module, _ = contender(name, network, compiled=False)
-        with module.regularizer or contextlib.nullcontext():
+        with (
+            module.regularizer or contextlib.nullcontext(),
+            torch.backends.cudnn.flags(True, allow_tf32=False),
+        ):
             module.training_step(batch).backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in module.parameters()]))
     for theirs in gradients[1:]:

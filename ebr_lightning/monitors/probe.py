@@ -17,10 +17,10 @@ from ebr_lightning.metrics.base import AdditiveMetric
 from ebr_lightning.monitors.diagnosis import Diagnosis, LayerHealth
 from ebr_lightning.regularizer.checks import check_masks
 from ebr_lightning.regularizer.layers import Spec
-from ebr_lightning.regularizer.recorder import Call, _in_backward
+from ebr_lightning.regularizer.log import Call
 from ebr_lightning.settings import Settings
-from ebr_lightning.tracing import HiddenTest, Layers, Listener, Masks, Node, Site, Tap, Tracer, node_of
-from ebr_lightning.tracing.selection import as_selectors
+from ebr_lightning.tracing import HiddenTest, Layers, Listener, Masks, Node, Site, Tap, Tracer, in_backward, node_of
+from ebr_lightning.tracing.selection import is_named_exactly
 
 # Counts the batches in which the model ran at all.
 _RAN = "ran"
@@ -42,8 +42,8 @@ class Probe(Listener):
         )
         self._tracer = Tracer(model, self, layers)
         self._mask = mask
-        self._named = {each for each in as_selectors(layers or []) if isinstance(each, str)}
-        self._unseen = dict(self._tracer.unreachable)
+        self._layers = layers
+        self._unseen = self._tracer.unreachable
         self._totals = _Totals(sync_on_compute=sync_ranks)
         self._calls: list[Call] = []
         self._sources: list[tuple[Tap, Node | None]] = []
@@ -89,12 +89,12 @@ class Probe(Listener):
         return diagnosis
 
     def after_source(self, source: Tap, output: Tensor) -> None:
-        if not _in_backward():
+        if not in_backward():
             self._sources.append((source, output.grad_fn))
 
     def before_activation(self, site: Site, z: Tensor) -> None:
         self._current = None
-        if _in_backward() or not site.selected or not z.numel():
+        if in_backward() or not site.selected or not z.numel():
             return
         if torch._C._are_functorch_transforms_active():
             self._unseen[site.name] = "it runs inside a torch.func transform"
@@ -121,7 +121,7 @@ class Probe(Listener):
         calls = [
             (Spec(call.site.name, call.site.kind.name, call.width, self._rule), call)
             for call in self._calls
-            if self._is_named(call.site) or is_hidden(call.site.source, call.node, call.sources_before)
+            if is_named_exactly(call.site, self._layers) or is_hidden(call.site.source, call.node, call.sources_before)
         ]
         check_masks(calls)
         terms: dict[str, Tensor] = {}
@@ -130,18 +130,11 @@ class Probe(Listener):
             # The key is all that another rank learns of a layer that it did not run.
             key = json.dumps([spec.name, spec.activation, call.site.kind.bounded, call.site.kind.radial])
             earlier = terms.get(key, self._totals.sums.get(key, call.sums))
-            if earlier.shape != call.sums.shape:
-                raise RuntimeError(
-                    f"{spec.label} had {earlier.shape[-1]} neurons and now has {spec.width}, so its axis "
-                    f"{call.site.neuron_dim} does not hold neurons. Leave it out with `layers`."
-                )
+            spec._replace(width=earlier.shape[-1]).check_width(call)
             terms[key] = terms[key] + call.sums if key in terms else call.sums
         if self._sources or self._calls:
             terms[_RAN] = next(iter(terms.values()), torch.empty(0)).new_ones((), dtype=torch.int64)
         self._totals.update(terms)
-
-    def _is_named(self, site: Site) -> bool:
-        return site.source.name in self._named or (site.host.is_activation and site.host.name in self._named)
 
     def _summarize(self, sums: dict[str, Tensor]) -> list[LayerHealth]:
         """Layers that are alike go through the formulas together, so that depth costs little."""

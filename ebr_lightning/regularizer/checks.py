@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 from ebr_lightning.functional import mask_fits
 from ebr_lightning.regularizer.layers import Spec
-from ebr_lightning.regularizer.recorder import Call
+from ebr_lightning.regularizer.log import Call
 
 
 def check_batch_size(rows: dict[Spec, int]) -> None:
     for spec, count in rows.items():
-        if count == 1:
+        if count == max(rows.values()) == 1:
             raise ValueError(
                 f"{spec.label} sees one row per batch, which cannot lie on both sides of a hyperplane. Use "
-                "a batch size of 2 or more (accumulation does not pool evidence), or leave it out with "
-                "`layers`."
+                "a batch size of 2 or more: gradient accumulation does not pool evidence."
             )
         if 0 < count < spec.rule.threshold * (1 + spec.rule.two_sided):
             raise ValueError(

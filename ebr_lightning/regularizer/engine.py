@@ -14,9 +14,10 @@ from ebr_kernels import Rules, penalty_from_sums, rule_table
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.checks import check_batch_size, check_masks
 from ebr_lightning.regularizer.layers import Catalogue, Spec
+from ebr_lightning.regularizer.log import Call
 from ebr_lightning.regularizer.pooling import arrange, concatenate, sum_calls
 from ebr_lightning.regularizer.ranks import RankSum, is_distributed
-from ebr_lightning.regularizer.recorder import Call, Recorder
+from ebr_lightning.regularizer.recorder import Recorder
 from ebr_lightning.settings import check_number
 from ebr_lightning.tracing import HiddenTest, Node, Tap, Tracer
 
@@ -72,6 +73,7 @@ class Engine:
         reached: Collection[Node | None] | None,
         ignored: Collection[Tap] = (),
         partial: bool = False,
+        remainder: bool = False,
     ) -> Tensor:
         """The penalty of the calls recorded so far, which it uses up.
 
@@ -80,6 +82,7 @@ class Engine:
             reached: The loss's graph. Calls outside it are not penalized, and wait for another loss.
             ignored: Sources that count as no part of the model.
             partial: The step has other losses too, so this one need not reach any layer.
+            remainder: The user has just taken the penalty, and this is only for what ran since.
         """
         with DisableTorchFunction():
             scale = self._scale(step)
@@ -93,8 +96,17 @@ class Engine:
                 )
             if not (self._calls or partial or is_synced):
                 raise RuntimeError(self._why_nothing_ran())
+            hosts = {call.site.host for call in self._calls}
+            self.catalogue.hosts |= hosts
             is_hidden = HiddenTest(self._sources, ignored)
             chosen, self._calls = self.catalogue.choose(self._calls, reached, ignored, is_hidden, partial)
+            if is_synced and remainder:  # ranks that took no penalty by hand make no second all-reduce
+                if chosen:
+                    raise RuntimeError(
+                        f"{chosen[0][0].label} ran after ebr_penalty(), which is the step's one all-reduce. Call "
+                        "it after the last forward pass."
+                    )
+                return self._no_sums().sum()
             specs, sums = self._pool(chosen, is_synced)
             if not (self._batch_size_checked or partial):
                 self.catalogue.check_found_any()
@@ -102,6 +114,8 @@ class Engine:
                 return sums.sum()
             table = _rule_table(tuple(specs), sums.dtype, sums.device)
             value, self.shortfall = penalty_from_sums(sums, table, scale, self.options.backend)
+            if value.requires_grad:
+                self._recorder.guard_backward(value, hosts)
             return value
 
     def check_manual_step(self) -> None:
@@ -178,8 +192,8 @@ class Engine:
         return (
             "No activation ran with gradients since the last penalty or backward pass, so there is nothing "
             "to regularize. Call the model as model(x), outside no_grad; declare a custom activation with "
-            "register_activation; return None from a training_step to skip a batch.\n"
-            + self.catalogue.summary()
+            "register_activation; checkpoint compiled code with use_reentrant=False; "
+            " return None from a training_step to skip a batch.\n" + self.catalogue.summary()
         )
 
 

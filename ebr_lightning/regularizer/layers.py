@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ebr_kernels import Rule
 from ebr_lightning.options import Options
-from ebr_lightning.regularizer.recorder import Call
+from ebr_lightning.regularizer.log import Call
 from ebr_lightning.settings import Settings
 from ebr_lightning.tracing import HiddenTest, Node, Site, Tap, Tracer
 from ebr_lightning.tracing.graph import activated
-from ebr_lightning.tracing.selection import as_selectors, matching
+from ebr_lightning.tracing.selection import is_named_exactly, matching
 
 FROZEN = "its weights are frozen, or it has none"
 UNREACHED = "its output does not reach the loss"
@@ -26,6 +26,13 @@ class Spec(NamedTuple):
     @property
     def label(self) -> str:
         return f"{self.name} ({self.activation})"
+
+    def check_width(self, call: Call) -> None:
+        if call.width != self.width:
+            raise RuntimeError(
+                f"{self.label} had {self.width} neurons and now has {call.width}, so its axis "
+                f"{call.site.neuron_dim} does not hold neurons. Leave it out with `layers`."
+            )
 
 
 class Layer:
@@ -50,9 +57,8 @@ class Catalogue:
             (set(matching(selector, tracer.taps, "overrides")), changes)
             for selector, changes in (options.overrides or {}).items()
         ]
-        selectors = [] if options.layers is None else as_selectors(options.layers)
-        self._named = {selector for selector in selectors if isinstance(selector, str)}
-        self._hosts: set[str] = set()
+        self.hosts: set[Tap] = set()
+        """Modules that have called an activation."""
         self._checked_sources: set[Tap] = set()
 
     def choose(
@@ -82,8 +88,10 @@ class Catalogue:
                     layer.unused_calls.add(index)
             if not is_used:
                 unreached.append(call)
-            elif call.site.source not in ignored and self._admit(layer, call, is_hidden):
-                chosen.append((layer.spec, call))
+            elif call.site.source not in ignored:
+                layer.skipped = self._why_skipped(layer, call, is_hidden)
+                if layer.skipped is None:
+                    chosen.append((layer.spec, call))
         return chosen, unreached
 
     def find_missed(self, sources: Sequence[tuple[Tap, Node | None]], calls: Sequence[Call]) -> list[str]:
@@ -92,7 +100,11 @@ class Catalogue:
         quiet = {
             tap for tap in new - {call.site.source for call in calls} if tap.selected and tap.is_trainable()
         }
-        missed = sorted(tap.name for tap in quiet & activated(sources)) if quiet else []
+        missed = (
+            sorted(tap.name for tap in quiet & activated(sources, {call.node for call in calls}))
+            if quiet
+            else []
+        )
         self._tracer.unreachable |= dict.fromkeys(missed, "its activation runs where it cannot be watched")
         self._checked_sources |= {tap for tap in new if tap.name not in missed}
         return missed
@@ -102,33 +114,25 @@ class Catalogue:
         return [layer.spec for layer in self.layers.values() if layer.skipped in (None, FROZEN, UNREACHED)]
 
     def _add(self, call: Call) -> Layer:
-        self._hosts.add(call.site.host.name)
         return self.layers.setdefault(call.key, Layer(call, self._rule(call.site, call.width)))
 
-    def _admit(self, layer: Layer, call: Call, is_hidden: HiddenTest) -> bool:
-        """Whether a call that reaches the loss is penalized."""
+    def _why_skipped(self, layer: Layer, call: Call, is_hidden: HiddenTest) -> str | None:
+        """For a call that reaches the loss. None if it is penalized."""
         site = call.site
         if not site.selected:
-            layer.skipped = "not in `layers`"
-        elif call.transformed:
-            layer.skipped = "it runs inside a torch.func transform"
-        elif (call.z is None and call.sums is None) or not (
-            site.source.is_trainable() or site.weights.is_trainable()
-        ):
-            layer.skipped = FROZEN
-        else:
-            if layer.is_hidden is None:
-                is_named = site.source.name in self._named or (
-                    site.host.is_activation and site.host.name in self._named
-                )
-                layer.is_hidden = is_named or is_hidden(site.source, call.node, call.sources_before)
-            layer.skipped = None if layer.is_hidden else "an output: it feeds no further layer"
-        if layer.skipped is None and call.width != layer.spec.width:
-            raise RuntimeError(
-                f"{layer.spec.label} had {layer.spec.width} neurons and now has {call.width}, so its axis "
-                f"{site.neuron_dim} does not hold neurons. Leave it out with `layers`."
-            )
-        return layer.skipped is None
+            return "not in `layers`"
+        if call.obstacle is not None:
+            return call.obstacle
+        is_trainable = site.source.is_trainable() or site.weights.is_trainable()
+        if not is_trainable or (call.z is None and call.sums is None):
+            return FROZEN
+        if layer.is_hidden is None:
+            is_named = is_named_exactly(site, self._options.layers)
+            layer.is_hidden = is_named or is_hidden(site.source, call.node, call.sources_before)
+        if not layer.is_hidden:
+            return "an output: it feeds no further layer"
+        layer.spec.check_width(call)
+        return None
 
     def check_found_any(self) -> None:
         if not any(layer.skipped in (None, FROZEN) for layer in self.layers.values()):
@@ -144,7 +148,7 @@ class Catalogue:
             idle = {
                 tap.name: "it has not run with gradients"
                 for tap in self._tracer.taps
-                if tap.is_activation and tap.name not in self._hosts
+                if tap.is_activation and tap not in self.hosts
             }
             lines += [
                 (name, "", "", "", f"skipped: {why}")

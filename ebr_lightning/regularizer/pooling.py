@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ebr_kernels import Backend, signed_sums
 from ebr_lightning.regularizer.layers import Spec
-from ebr_lightning.regularizer.recorder import Call, is_large
+from ebr_lightning.regularizer.log import Call
+from ebr_lightning.regularizer.recorder import is_large
 
 
 def sum_calls(calls: Sequence[tuple[Spec, Call]], backend: Backend) -> tuple[list[Spec], list[Tensor]]:
@@ -32,6 +33,7 @@ def sum_calls(calls: Sequence[tuple[Spec, Call]], backend: Backend) -> tuple[lis
             blocks.append(signed_sums(z, site.neuron_dim, site.kind.squash, site.row_mask(z), backend))
         else:
             blocks.append(first.sums)
+    blocks = [block.to(blocks[-1].device) for block in blocks]  # the model may be spread over devices
     return [spec for group in groups.values() for spec, _ in group], blocks
 
 

@@ -1,12 +1,12 @@
 """Reentrant checkpointing builds no graph until backward, so the penalty's gradient is added there."""
 
-from dataclasses import dataclass
+from collections import deque
 
 import torch
 from torch import Tensor
 
 from ebr_kernels import Backend, signed_sums
-from ebr_lightning.tracing import Site
+from ebr_lightning.tracing import Site, Tap
 
 
 def in_reentrant_forward() -> bool:
@@ -14,25 +14,23 @@ def in_reentrant_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-@dataclass
-class _Owed:
-    site: Site
-    gradient: Tensor
-    calls: int = 0
-
-
 class Replay:
     """Carries the gradient of a layer's sums to the layer when it is recomputed."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._owed: dict[tuple, _Owed] = {}
+        self._owed: dict[tuple, deque[tuple[Site, Tensor]]] = {}
+        self._keys_by_host: dict[Tap, set[tuple]] = {}
+
+    def note(self, site: Site) -> None:
+        """Call for every activation in a checkpoint, penalized or not."""
+        self._keys_by_host.setdefault(site.host, set()).add(site.key)
 
     def track(self, site: Site, sums: Tensor) -> Tensor:
-        """Makes `sums` differentiable. The penalty is the newest part of the graph, so its turn is first."""
+        """Makes `sums` differentiable. The penalty is newer than its passes, so its turn comes first."""
 
         def remember(gradient: Tensor) -> None:
-            self._owed.setdefault(site.key, _Owed(site, gradient)).calls += 1
+            self._owed.setdefault(site.key, deque()).append((site, gradient))
             torch.autograd.Variable._execution_engine.queue_callback(self._check_all_paid)
 
         tracked = sums.detach().requires_grad_()
@@ -42,14 +40,13 @@ class Replay:
     def inject(self, site: Site, z: Tensor) -> bool:
         """Adds the penalty's gradient to that of `z`, if this layer is owed any."""
         # A checkpointed segment may start at an activation module, with its source left outside.
-        hosted = [owed for owed in self._owed.values() if owed.site.host is site.host]
-        owed = hosted[0] if len(hosted) == 1 and not site.host.is_container else self._owed.get(site.key)
-        if owed is None:
+        keys = self._keys_by_host.get(site.host, set())
+        owed = self._owed.get(next(iter(keys)) if len(keys) == 1 and site.host.is_activation else site.key)
+        if not owed:
             return False
-        owed.calls -= 1
-        site, leaf = owed.site, z.detach().requires_grad_()
+        (site, gradient), leaf = owed.popleft(), z.detach().requires_grad_()
         sums = signed_sums(leaf, site.neuron_dim, site.kind.squash, site.row_mask(z), self._backend)
-        (extra,) = torch.autograd.grad(sums, leaf, owed.gradient)
+        (extra,) = torch.autograd.grad(sums, leaf, gradient)
         z.register_hook(lambda gradient: gradient + extra)
         return True
 
@@ -57,7 +54,7 @@ class Replay:
         self._owed = {}
 
     def _check_all_paid(self) -> None:
-        missed = [owed.site.name for owed in self._owed.values() if owed.calls]
+        missed = [owed[0][0].name for owed in self._owed.values() if owed]
         self.reset()
         if missed:
             raise RuntimeError(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -17,6 +18,11 @@ def node_of(tensor: Tensor) -> Node | None:
     """The node that made `tensor`. A view's own node leaves the graph when the view is written to."""
     base = tensor._base
     return (tensor if base is None else base).grad_fn
+
+
+def in_backward() -> bool:
+    """Whether a forward pass is checkpointing's recomputation."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def graph_of(loss: Tensor) -> set[Node | None]:
@@ -38,9 +44,9 @@ def ancestors(nodes: Iterable[Node | None]) -> set[Node | None]:
     return found
 
 
-def activated(layers: Sequence[tuple[Tap, Node | None]]) -> set[Tap]:
-    """The layers whose output, by the graph, goes straight into an activation and on to another layer."""
-    nodes = ancestors(output for _, output in layers)
+def activated(layers: Sequence[tuple[Tap, Node | None]], known: set[Node | None]) -> set[Tap]:
+    """The layers whose output, by the graph, feeds another through an activation that is not `known`."""
+    nodes = ancestors(output for _, output in layers) - known
     inputs = {node.next_functions[0][0] for node in nodes if node and _ACTIVATION_NODE.match(node.name())}
     return {tap for tap, output in layers if output is not None and output in inputs}
 

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from ebr_lightning.tracing.cursor import Site
 from ebr_lightning.tracing.taps import Tap
 
 Selector = str | type[nn.Module] | Callable[[str, nn.Module], bool]
@@ -32,6 +33,12 @@ def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
             f"model.named_modules(), such as {', '.join(map(repr, close))}."
         )
     return found
+
+
+def is_named_exactly(site: Site, layers: Layers | None) -> bool:
+    """Such a layer is wanted even if it is an output."""
+    names = as_selectors(layers or [])
+    return site.source.name in names or (site.host.is_activation and site.host.name in names)
 
 
 def _picks(selector: Selector, tap: Tap) -> bool:

@@ -9,6 +9,7 @@ import copy
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -132,8 +133,7 @@ def make_taps(tracer: "Tracer", model: nn.Module) -> tuple[list[Tap], dict[str, 
         seen.add(module)
         if isinstance(module, nn.DataParallel):
             raise TypeError("nn.DataParallel runs copies of the model that cannot be followed. Use DDP.")
-        module_type: type = type(module)
-        tap = _tap_class(module_type)(tracer, lineage)
+        tap = _tap_class(type(module))(tracer, lineage)
         for types_, reason in UNREACHABLE.items():
             if isinstance(module, types_) and tap.kind is None:
                 unreachable[name] = reason
@@ -172,10 +172,15 @@ def _may_activate(module: nn.Module) -> bool:
     return replaced is not None or not is_plain
 
 
-@functools.cache
+# Weak, as a parametrized module has a class of its own that refers to it.
+_TAP_CLASSES: weakref.WeakKeyDictionary[type, type[Tap]] = weakref.WeakKeyDictionary()
+
+
 def _tap_class(module_type: type) -> type[Tap]:
     """`torch.compile` caches by code object, a few entries each, so every module class needs its own."""
-    call = types.FunctionType(Tap.__call__.__code__.replace(), globals())
-    if inspect.isfunction(forward := inspect.getattr_static(module_type, "forward")):
-        vars(call)["__wrapped__"] = forward  # Hugging Face and Lightning inspect its signature
-    return type(Tap.__name__, (Tap,), {"__call__": call})
+    if module_type not in _TAP_CLASSES:
+        call = types.FunctionType(Tap.__call__.__code__.replace(), globals())
+        if inspect.isfunction(forward := inspect.getattr_static(module_type, "forward")):
+            vars(call)["__wrapped__"] = forward  # Hugging Face and Lightning inspect its signature
+        _TAP_CLASSES[module_type] = type(Tap.__name__, (Tap,), {"__call__": call})
+    return _TAP_CLASSES[module_type]

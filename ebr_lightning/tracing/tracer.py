@@ -3,9 +3,10 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch._dynamo import config as dynamo_config
@@ -14,50 +15,27 @@ from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from ebr_lightning.functional import row_mask
 from ebr_lightning.tracing.activations import FUNCTIONS, Kind
-from ebr_lightning.tracing.axes import neuron_axis
+from ebr_lightning.tracing.cursor import Cursor, Site, region
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
 from ebr_lightning.tracing.taps import Tap, make_taps
 
 _BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_PRODUCTS = {
+    F.linear,
+    torch.matmul,
+    torch.mm,
+    torch.addmm,
+    Tensor.matmul,
+    Tensor.__matmul__,
+    Tensor.mm,
+    Tensor.t,
+}
+_TRANSPOSE = Tensor.T.__get__
 
 # A compiled graph has its report built in, but torch.compile's "eager" backend runs it under the mode again.
 # These no-ops bracket what must not be reported twice. Other backends trace them away.
 _BEGIN_REPORTED, _END_REPORTED = torch.ops.aten.positive.default, torch.ops.aten.resolve_neg.default
-
-
-class Site(NamedTuple):
-    """One run of an activation. Runs that share a `key` act on the same neurons, and so are one *layer*."""
-
-    source: Tap
-    """The last module with parameters to start. It names the layer."""
-    ordinal: int
-    """How many activations have run since."""
-    weights: Tap
-    """The last source that is not a normalisation."""
-    host: Tap
-    """The module whose forward called the activation."""
-    kind: Kind
-    neuron_dim: int
-    mask: Tensor | None
-    """As the user gave it: see `row_mask`."""
-
-    @property
-    def key(self) -> tuple[Tap, int, str]:
-        return self.source, self.ordinal, self.kind.name
-
-    @property
-    def name(self) -> str:
-        return (self.source.name or "(model)") + (f"#{self.ordinal + 1}" if self.ordinal else "")
-
-    @property
-    def selected(self) -> bool:
-        return self.source.selected or self.host.selected
-
-    def row_mask(self, z: Tensor) -> Tensor | None:
-        """Which rows of `z` count. None if there is no mask, or it does not fit, as after pooling."""
-        return None if self.mask is None else row_mask(self.mask, z, self.neuron_dim)
 
 
 class Listener:
@@ -94,9 +72,10 @@ class Tracer:
         self._mode = _ActivationMode(self)
         self._mask_targets: dict[str, list[Tap]] = {}
         self._host: Tap | None = None  # None while the mode is off
-        self._host_region: object = None
+        self.host_region: object = None
+        """The `region` in which the innermost host started."""
         self._inside_activation = False
-        self.rewind()
+        self._cursor = Cursor(self.taps[0], f"_ebr_{type(listener).__name__}")
 
     def attach(self) -> None:
         if Tracer._compile_setting is None:
@@ -125,10 +104,7 @@ class Tracer:
 
     def rewind(self) -> None:
         """Call between batches, so that nothing is put down to the previous batch's last layer."""
-        self._source = self._weights = self.taps[0]
-        self._source_region: object = None
-        self._ordinal = 0
-        self._output: Tensor | None = None
+        self._cursor.rewind()
 
     def set_masks(self, masks: Masks) -> None:
         """One mask for all layers, or masks by layer name or glob."""
@@ -150,41 +126,31 @@ class Tracer:
         if self._host is not None:
             yield
             return
-        self._host, self._host_region = self.taps[0], _region()
+        self._host, self.host_region = self.taps[0], region()
         try:
             with self._mode:
                 yield
         finally:
-            self._host = self._host_region = None
-
-    def would_recompute_alike(self) -> bool:
-        """Whether checkpointing, if it runs this activation again, will have it reported the same way."""
-        return self._source_region == self._host_region == _region()
+            self._host = self.host_region = None
 
     def run(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs a tapped module."""
         if Tap.paused or self._inside_activation:
             return tap.inner(*args, **kwargs)
-        if tap.is_source:
-            self._source, self._source_region, self._ordinal, self._output = tap, _region(), 0, None
-            if not tap.is_norm:
-                self._weights = tap
-        output = (
-            self._run_as_host(tap, args, kwargs)
-            if tap.may_activate or tap.kind
-            else tap.inner(*args, **kwargs)
-        )
-        if tap.is_source and self._source is tap:
+        run = self._cursor.start(tap) if tap.is_source else None
+        is_host = tap.may_activate or tap.kind is not None
+        output = self._run_as_host(tap, args, kwargs) if is_host else tap.inner(*args, **kwargs)
+        if run is not None and self._cursor.run is run:  # no source inside it ran
             first = output[0] if isinstance(output, tuple) and output else output
-            if isinstance(first, Tensor):
+            if isinstance(first, Tensor) and not isinstance(first, nn.Parameter):
                 with DisableTorchFunction():
-                    self._output = first.detach() if is_compiling() else first
+                    self._cursor.finish(first)
                     self.listener.after_source(tap, first)
         return output
 
     def _run_as_host(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
-        outer, outer_region = self._host, self._host_region
-        self._host, self._host_region = tap, _region()
+        outer, outer_region = self._host, self.host_region
+        self._host, self.host_region = tap, region()
         try:
             if tap.kind is not None:
                 return self._run_activation_module(tap, tap.kind, args, kwargs)
@@ -193,7 +159,7 @@ class Tracer:
             with self._mode:
                 return tap.inner(*args, **kwargs)
         finally:
-            self._host, self._host_region = outer, outer_region
+            self._host, self.host_region = outer, outer_region
 
     def _run_activation_module(self, tap: Tap, kind: Kind, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         self._inside_activation = True
@@ -211,21 +177,21 @@ class Tracer:
         site = y = None
         with DisableTorchFunction():
             if z.ndim >= 2 and z.is_floating_point() and not z.is_nested:
-                source, host = self._source, self._host or self.taps[0]
-                axis = neuron_axis(z, source.module, self._output)
-                mask = host.mask if source.mask is None else source.mask
-                site = Site(source, self._ordinal, self._weights, host, kind, axis, mask)
-                self._ordinal += 1
-                if is_compiling():
-                    _BEGIN_REPORTED(z)
+                site = self._cursor.locate(z, kind, self._host or self.taps[0])
+                if site is None and not is_compiling():
+                    name = f"{self._cursor.run.source.name} ({kind.name})"
+                    self.unreachable[name] = "it acts on scores between positions, and not on neurons"
+            if is_compiling():
+                _BEGIN_REPORTED(z)
+            if site is not None:
                 y = self.listener.before_activation(site, z)
         if y is None:
             y = activate(*args, **kwargs)
-        if site is not None:
-            with DisableTorchFunction():
+        with DisableTorchFunction():
+            if site is not None:
                 self.listener.after_activation(site, y)
-                if is_compiling():
-                    _END_REPORTED(y)
+            if is_compiling():
+                _END_REPORTED(y)
         return y
 
     def _run_without_mode(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -252,6 +218,8 @@ class _ActivationMode(TorchFunctionMode):
             return func(self._around(args[0]), *args[1:], **kwargs)
         elif func in _BACKWARD_FUNCTIONS or isinstance(func, HigherOrderOperator):
             return self.tracer._run_without_mode(func, args, kwargs)
+        elif func in _PRODUCTS or func == _TRANSPOSE:
+            self.tracer._cursor.multiply(args)
         elif func is _BEGIN_REPORTED or func is _END_REPORTED:
             self.reported_depth += 1 if func is _BEGIN_REPORTED else -1
         return func(*args, **kwargs)
@@ -262,11 +230,6 @@ class _ActivationMode(TorchFunctionMode):
                 return function(*args, **kwargs)
 
         return watched
-
-
-def _region() -> object:
-    """Identifies the enclosing non-reentrant checkpoint by the saved-tensor hooks that it installs."""
-    return None if is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def _identity(y: Tensor) -> Tensor:

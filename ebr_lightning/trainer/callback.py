@@ -31,7 +31,7 @@ class EBRCallback(PenaltyCallback):
         self._state: dict[str, Any] = {}
         self._summary = ""
         self._layers_shown = 0
-        self._is_first_step = self._is_in_step = False
+        self._is_first_step = self._is_in_step = self._was_just_taken = False
         self._taken: list[Tensor] = []
         self._step_total: Tensor | None = None
 
@@ -77,7 +77,7 @@ class EBRCallback(PenaltyCallback):
             if not pl_module.automatic_optimization:
                 engine.check_manual_step()
         finally:
-            self._is_in_step, self._taken = False, []
+            self._is_in_step, self._was_just_taken, self._taken = False, False, []
             engine.end_step()
         if self.verbose and len(engine.catalogue.layers) > self._layers_shown:
             new = list(engine.catalogue.layers.values())[self._layers_shown :] if self._layers_shown else None
@@ -107,7 +107,8 @@ class EBRCallback(PenaltyCallback):
             tap for tap in self._engine.tracer.taps if ignored and any(p in ignored for p in tap.parameters())
         }
         partial = loss is None or bool(self._taken) or not pl_module.automatic_optimization
-        value = self._compute(trainer, reached, taps, partial)
+        value = self._compute(trainer, reached, taps, partial, remainder=self._was_just_taken)
+        self._was_just_taken = False
         # A penalty that the module took only to look at is still owed.
         if pl_module.automatic_optimization:
             for taken in self._taken:
@@ -125,13 +126,19 @@ class EBRCallback(PenaltyCallback):
         self._taken.append(
             self._compute(trainer, None if loss is None else graph_of(loss), (), bool(self._taken))
         )
+        self._was_just_taken = True
         return self._taken[-1]
 
     def _compute(
-        self, trainer: Trainer, reached: set[Node | None] | None, ignored: Collection[Any], partial: bool
+        self,
+        trainer: Trainer,
+        reached: set[Node | None] | None,
+        ignored: Collection[Any],
+        partial: bool,
+        remainder: bool = False,
     ) -> Tensor:
         assert self._engine is not None
-        value = self._engine.penalty(trainer.global_step, reached, ignored, partial)
+        value = self._engine.penalty(trainer.global_step, reached, ignored, partial, remainder)
         if self._engine.shortfall is not None and (value.requires_grad or self._step_total is None):
             self._step_total = (
                 value.detach() if self._step_total is None else self._step_total + value.detach()

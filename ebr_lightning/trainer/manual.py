@@ -39,7 +39,7 @@ class ManualOptimization:
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor) -> Iterator[set[nn.Parameter]]:
-        """Yields the parameters that `loss` reaches without training them."""
+        """Yields the parameters of the optimizers that this loss is not for."""
         self._check_stepped_together()
         leaves = {getattr(node, "variable", None) for node in graph_of(loss)}
         reached = {each for each in self._optimizers if not leaves.isdisjoint(_parameters(each))}
@@ -53,7 +53,10 @@ class ManualOptimization:
             parameter for each in served for parameter in _parameters(each) if parameter in leaves
         ]
         self._is_penalized = False
-        yield {parameter for each in reached - served for parameter in _parameters(each)}
+        toggled_off = {
+            each for each in self._optimizers if not any(p.requires_grad for p in _parameters(each))
+        }
+        yield {parameter for each in (reached - served) | toggled_off for parameter in _parameters(each)}
         for parameter in self._reached if self._is_penalized else ():
             if parameter.grad is not None:
                 self._penalized_gradients[parameter] = weakref.ref(parameter.grad), parameter.grad._version

@@ -1,70 +1,13 @@
-"""Each model's gradients must equal those of a penalty on pre-activations that the test names itself."""
-
-import copy
-import gc
-import weakref
+"""Each model must get the penalty of exactly its hidden activations, along the right axis."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
-from torch.utils.checkpoint import checkpoint_sequential
 
-from benchmarks.timing import replayable
-from ebr_lightning import EvidenceRegularizer, paused, register_activation
-from ebr_lightning.regularizer import recorder
-from tests.reference import DEVICE, assert_near
-from tests.trainer.harness import SETTINGS, assert_untouched, by_hand
-
-
-class Model(nn.Module):
-    """`run(self, x, note)` calls `note(z, ...)` on each tensor that should be penalized."""
-
-    def __init__(self, run, **modules):
-        super().__init__()
-        self.run, self.notes = run, None
-        for name, module in modules.items():
-            self.add_module(name, module)
-
-    def note(self, z, **options):
-        if self.notes is not None:
-            self.notes.append(by_hand(z.clone(), **options))
-        return z
-
-    def forward(self, x):
-        return self.run(self, x, self.note)
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
-
-
-def check(model, x, backend="auto", **options):
-    model, x = model.to(DEVICE), x.to(DEVICE)
-    reference = copy.deepcopy(model)
-    with EvidenceRegularizer(model, **SETTINGS, backend=backend, **options) as regularizer:
-        for _ in range(2):  # the first step takes a more careful path
-            regularizer.set_batch(x)
-            reference.notes = []
-            expected = gradients(reference, reference(x).square().mean() + sum(reference.notes))
-            assert_near(gradients(model, model(x).square().mean() + regularizer.penalty()), expected)
-    assert_untouched(model)
-    return regularizer.summary()
-
-
-@pytest.fixture(params=["small", "large"])
-def size(request, monkeypatch):
-    if request.param == "large":
-        monkeypatch.setattr(recorder, "is_large", lambda z: True)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-def linears(*names):
-    return {name: nn.Linear(5, 5) for name in names}
-
+from ebr_lightning import register_activation
+from tests.models.harness import Model, check, linears, overwritten_later
 
 ACTIVATIONS = [
     *(
@@ -115,13 +58,6 @@ def unassigned_in_place(m, x, note):
     return m.b(z) * alias.sum(1, keepdim=True)
 
 
-def overwritten_later(m, x, note):
-    z = note(m.a(x))
-    y = torch.tanh(z)
-    z += y
-    return m.b(z)
-
-
 def gated(m, x, note):
     value, gate = m.wide(x).chunk(2, -1)
     return m.b(torch.tanh(note(value)) * torch.sigmoid(note(gate, evidence="sigmoid")))
@@ -139,6 +75,52 @@ def recurrent(m, x, note):
 def two_heads(m, x, note):
     hidden = F.relu(note(m.a(x)))
     return torch.sigmoid(m.b(hidden)) + m.c(hidden)
+
+
+def both_first(m, x, note):
+    value, gate = note(m.a(x)), m.frozen(x)
+    return m.b(F.silu(value) * gate)
+
+
+def one_embedding(m, x, note):
+    embedding = note(m.a(x))
+    return m.c(m.b(F.silu(embedding)) + m.c(F.silu(embedding)))
+
+
+def bare_matrix_loop(m, x, note):
+    state, steps = torch.zeros_like(x[:, 0]), []
+    for step in m.a(x).unbind(1):
+        steps.append(step + state @ m.c.weight.T)
+        state = torch.tanh(steps[-1])
+    note(torch.cat(steps))
+    return m.b(state)
+
+
+def added_onto(m, x, note):
+    z = note(m.a(x))
+    z += m.b(F.relu(z))
+    return m.c(z)
+
+
+def film(m, x, note):
+    hidden = m.conv(x)
+    scale, shift = m.wide(x.mean(2))[..., None].chunk(2, 1)
+    return m.out(F.silu(note(hidden * scale + shift, neuron_dim=1)))
+
+
+def transposed_half(m, x, note):
+    half = m.wide(x).transpose(1, 2).chunk(2, 1)[0]
+    return m.b(F.silu(note(half, neuron_dim=1)).transpose(1, 2))
+
+
+def soft_capped_attention(m, x, note):
+    values = m.b(F.relu(note(m.a(x))))
+    scores = torch.tanh(values @ values.transpose(1, 2))[:, None].mul(2).sigmoid()
+    return m.c(scores[:, 0] @ values)
+
+
+def frozen():
+    return nn.Linear(5, 5).requires_grad_(False)
 
 
 def convolution(dimensions):
@@ -183,6 +165,29 @@ MODELS = {
     "overwritten later": lambda: (Model(overwritten_later, **linears("a", "b")), (20, 5)),
     "in-place ops after a view": lambda: (
         Model(lambda m, x, note: m.b(F.silu(note(m.a(x)), inplace=True).mul_(2)), **linears("a", "b")),
+        (4, 5, 5),
+    ),
+    "another layer runs between": lambda: (Model(both_first, frozen=frozen(), **linears("a", "b")), (20, 5)),
+    "adapter on a frozen layer": lambda: (
+        Model(
+            lambda m, x, note: m.b(F.relu(note(m.a(x) + m.frozen(x)))), frozen=frozen(), **linears("a", "b")
+        ),
+        (20, 5),
+    ),
+    "one tensor activated twice": lambda: (Model(one_embedding, **linears("a", "b", "c")), (20, 5)),
+    "loop over a bare matrix": lambda: (Model(bare_matrix_loop, **linears("a", "b", "c")), (9, 3, 5)),
+    "added onto in place": lambda: (Model(added_onto, **linears("a", "b", "c")), (20, 5)),
+    "FiLM": lambda: (
+        Model(film, conv=nn.Conv1d(5, 5, 1), wide=nn.Linear(5, 10), out=nn.Conv1d(5, 1, 1)),
+        (4, 5, 7),
+    ),
+    "transposed half": lambda: (Model(transposed_half, wide=nn.Linear(5, 10), **linears("b")), (4, 7, 5)),
+    "attention scores": lambda: (Model(soft_capped_attention, **linears("a", "b", "c")), (4, 7, 5)),
+    "additive attention": lambda: (
+        Model(
+            lambda m, x, note: m.c(note(m.a(x)[:, None] + m.b(x)[:, :, None]).tanh()),
+            **linears("a", "b", "c"),
+        ),
         (4, 5, 5),
     ),
     "gated": lambda: (Model(gated, wide=nn.Linear(5, 10), **linears("b")), (20, 5)),
@@ -266,152 +271,3 @@ def test_registered_activations(size):
         b=nn.Linear(5, 5),
     )
     check(model, torch.randn(20, 5))
-
-
-def mlp():
-    layers = [nn.Linear(5, 5), nn.ReLU(), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.GELU()]
-    return nn.Sequential(*layers, nn.Linear(5, 1), nn.Sigmoid())
-
-
-def penalized(model, x, **options):
-    with EvidenceRegularizer(model, **options) as regularizer:
-        regularizer.penalty(model(x).sum())
-    return [line.split()[0] for line in regularizer.summary().splitlines()[1:] if "skipped" not in line]
-
-
-@pytest.mark.parametrize(
-    ("layers", "expected"),
-    [
-        (None, "024"),
-        ("2", "2"),
-        ("3", "2"),
-        ("[0-3]", "02"),
-        ("*", "024"),
-        ([nn.ReLU, "4"], "04"),
-        (lambda name, module: name not in ("0", "1"), "24"),
-        ("7", "6"),
-    ],
-)
-def test_choosing_layers(layers, expected):
-    assert penalized(mlp(), torch.randn(9, 5), layers=layers) == list(expected)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_segments_that_start_at_an_activation(reentrant, size):
-    model, x = mlp(), torch.randn(20, 5, requires_grad=True)
-    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
-        expected = gradients(model, model(x).sum() + regularizer.penalty())
-        for segments in (2, 4, 8):
-            output = checkpoint_sequential(model, segments, x, use_reentrant=reentrant)
-            assert_near(gradients(model, output.sum() + regularizer.penalty()), expected)
-
-
-def test_the_table_gives_a_reason_for_everything_skipped():
-    model = Model(
-        lambda m, x, note: m.b(m.rnn(F.relu(m.a(x)))[0]),
-        rnn=nn.GRU(5, 5),
-        spare=nn.ELU(),
-        **linears("a", "b"),
-    )
-    with EvidenceRegularizer(model) as regularizer:
-        regularizer.penalty(model(torch.randn(9, 5)).sum())
-    lines = dict(line.split(maxsplit=1) for line in regularizer.summary().splitlines())
-    assert "has not run" in lines["spare"]
-    assert "fused PyTorch op" in lines["rnn"]
-    assert "skipped" not in lines["a"]
-
-
-def test_only_this_steps_training_passes_count():
-    model, x = mlp(), torch.randn(9, 5)
-    with EvidenceRegularizer(model) as regularizer:
-        model(x)
-        expected = regularizer.penalty()
-        model(x + 1).sum().backward()
-        model.eval()(x + 2)
-        with pytest.raises(RuntimeError, match="eval mode"):
-            regularizer.penalty()
-        model.train()(x + 1).sum().backward()
-        copy.deepcopy(model)(x + 3)
-        with torch.no_grad():
-            model(x + 4)
-        with torch.inference_mode():
-            model(x + 5)
-        with paused():
-            model(x + 6)
-        model(x)
-        assert regularizer.penalty() == expected
-
-
-def test_a_late_in_place_write_is_an_error_and_not_a_wrong_gradient():
-    model = Model(
-        lambda m, x, note: overwritten_later(m, x, note) if x[0, 0] else m.b(m.a(x).tanh()),
-        **linears("a", "b"),
-    )
-    with EvidenceRegularizer(model) as regularizer:
-        regularizer.penalty(model(torch.zeros(4, 5)).sum())
-        with pytest.raises(RuntimeError, match="modified in place"):
-            regularizer.penalty(model(torch.ones(4, 5)).sum())
-
-
-def test_nan_reaches_the_penalty():
-    with EvidenceRegularizer(model := mlp()) as regularizer:
-        assert regularizer.penalty(model(torch.full((4, 5), torch.nan)).sum()).isnan()
-
-
-@pytest.mark.parametrize("depth", [3, 30])
-def test_small_layers_take_three_launches_at_any_depth(depth, monkeypatch):
-    pytest.importorskip("triton")
-    from ebr_kernels.fused import launch
-
-    launches, start = [], launch.start
-    monkeypatch.setattr(launch, "start", lambda *a, **k: launches.append(a[0]) or start(*a, **k))
-    model = nn.Sequential(
-        *(each for _ in range(depth) for each in (nn.Linear(5, 5), nn.ReLU())), nn.Linear(5, 1)
-    )
-    with EvidenceRegularizer(model.to(DEVICE), backend="triton") as regularizer:
-        (model(torch.randn(9, 5, device=DEVICE)).sum() + regularizer.penalty()).backward()
-    assert len(launches) == 3
-
-
-def test_activations_outside_forward_are_never_silently_missed():
-    model, x = (
-        Model(lambda m, x, note: m.c(F.relu(m.b(F.relu(m.a(x))))), **linears("a", "b", "c")),
-        torch.randn(9, 5),
-    )
-    with EvidenceRegularizer(model) as regularizer:
-        for _ in range(2):
-            model.run(model, x, None)
-            with pytest.raises(RuntimeError, match=r"after a, b ran outside.*watching"):
-                regularizer.penalty()
-        with regularizer.watching():
-            model.run(model, x, None)
-        assert regularizer.penalty() == regularizer.penalty(model(x).sum())
-
-
-def test_a_forgotten_regularizer_does_not_keep_its_model_alive():
-    model = mlp()
-    EvidenceRegularizer(model).penalty(model(torch.randn(9, 5)).sum())
-    reference = weakref.ref(model)
-    del model
-    gc.collect()
-    assert reference() is None
-
-
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-@pytest.mark.parametrize("how", ["captured", "reduce-overhead"])
-def test_cuda_graphs(how, size):
-    model, x = mlp().cuda(), torch.randn(64, 5, device="cuda")
-    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
-
-        def step(network=model):
-            return torch.autograd.grad(network(x).sum() + regularizer.penalty(), model[0].weight)[0]
-
-        if how == "captured":
-            results = []
-            replay = replayable(lambda: results.append(step()))
-            x.normal_()
-            replay()
-        else:
-            compiled = torch.compile(model, mode=how, fullgraph=True)
-            results = [step(compiled).clone() for _ in range(4)]
-        assert_near(results[-1], step())

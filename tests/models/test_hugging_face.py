@@ -9,7 +9,7 @@ import transformers as hf
 
 from ebr_lightning import EvidenceRegularizer
 from ebr_lightning.regularizer import recorder
-from tests.models.test_discovery import gradients
+from tests.models.harness import gradients
 from tests.reference import assert_near
 from tests.trainer.harness import SETTINGS, by_hand
 

@@ -120,3 +120,9 @@ def assert_untouched(module):
         assert not each._forward_hooks
         assert not each._forward_pre_hooks
     assert "training_step" not in vars(module)
+
+
+def trained(module_type, interface, data=None, trainer=None, **options):
+    module, callbacks = build(module_type, interface, **options)
+    make_trainer(callbacks=callbacks, **(trainer or {})).fit(module, data or loader())
+    return module

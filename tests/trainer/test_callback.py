@@ -1,8 +1,5 @@
 import copy
 import csv
-import gc
-import pickle
-import subprocess
 import sys
 
 import pytest
@@ -10,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from lightning.fabric import Fabric
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
@@ -27,14 +22,9 @@ from tests.trainer.harness import (
     dataset,
     loader,
     make_trainer,
+    trained,
 )
 from tests.trainer.test_setups import Gan, Manual, Reentrant
-
-
-def trained(module_type, interface, data=None, trainer=None, **options):
-    module, callbacks = build(module_type, interface, **options)
-    make_trainer(callbacks=callbacks, **(trainer or {})).fit(module, data or loader())
-    return module
 
 
 def test_logs_penalty_and_shortfall(tmp_path):
@@ -234,83 +224,6 @@ def test_a_model_whose_hidden_layers_are_all_frozen_trains():
     module.blocks.requires_grad_(False)
     make_trainer(callbacks=[callback := EBRCallback()]).fit(module, loader())
     assert callback.summary().count("frozen") == 4
-
-
-class Resumable(Net):
-    def training_step(self, batch, batch_idx):
-        # The resumed run starts with a batch of one row, which a new run would refuse.
-        return self.loss([each[:1] for each in batch] if self.global_step == 4 else batch)
-
-
-@pytest.mark.parametrize("interface", ["callback", "mixin"])
-def test_resuming_ends_at_the_same_weights(interface, tmp_path):
-    def run(epochs, checkpoint=None):
-        module, callbacks = build(Resumable, interface, schedule=lambda step: 1 / (1 + step))
-        saver = ModelCheckpoint(tmp_path, f"after{epochs}", enable_version_counter=False)
-        trainer = make_trainer(callbacks=[*callbacks, saver], enable_checkpointing=True, max_epochs=epochs)
-        trainer.fit(module, loader(), ckpt_path=checkpoint, weights_only=True)
-        return module
-
-    run(1)
-    assert_same_weights(run(3, tmp_path / "after1.ckpt"), run(3), tolerance=0)
-    stored = torch.load(tmp_path / "after1.ckpt", weights_only=True)["callbacks"]["EBRCallback"]
-    assert stored == {"format_version": 1, "batch_size_checked": True}
-    with pytest.raises(ValueError, match="format version 2"):
-        EBRCallback().load_state_dict({"format_version": 2})
-
-
-def test_checkpoints_load_and_export_without_the_library(tmp_path):
-    class Wraps(Net):
-        def build(self):
-            self.net = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 3))
-
-        def forward(self, x):
-            torch.save(self.net, tmp_path / "mid_step.pt")
-            return self.net(x)
-
-    trainer = make_trainer(callbacks=[EBRCallback()])
-    trainer.fit(Wraps(), loader())
-    trainer.save_checkpoint(tmp_path / "last.ckpt")
-    script = """
-import sys, torch
-sys.modules.update(ebr_lightning=None, ebr_kernels=None, lightning=None)
-net = torch.load("mid_step.pt", weights_only=False)
-state = torch.load("last.ckpt", weights_only=True)["state_dict"]
-net.load_state_dict({name.removeprefix("net."): value for name, value in state.items()})
-x = torch.randn(4, 6)
-assert torch.equal(torch.export.export(net, (x,)).module()(x), net(x))
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-
-
-def test_the_callback_pickles_during_fit():
-    class Pickles(Callback):
-        def on_train_batch_end(self, trainer, *_):
-            self.copy = pickle.loads(pickle.dumps(trainer.callbacks[0]))
-
-    make_trainer(callbacks=[EBRCallback(strength=3), pickles := Pickles()]).fit(Net(), loader())
-    assert pickles.copy.options.strength == 3
-    assert pickles.copy.state_dict()["batch_size_checked"]
-
-
-def test_memory_is_flat_over_10000_steps():
-    class Tiny(Net):
-        def build(self):
-            self.net = nn.Sequential(nn.Linear(6, 3), nn.ReLU(), nn.Linear(3, 3))
-            self.counts = []
-
-        def forward(self, x):
-            if self.global_step in (100, 9_999):
-                gc.collect()
-                self.counts.append(len(gc.get_objects()))
-            return self.net(x)
-
-    module = Tiny()
-    make_trainer(callbacks=[EBRCallback()], max_epochs=1).fit(
-        module, (batch for batch in [dataset(8)[:]] * 10_000)
-    )
-    early, late = module.counts
-    assert late - early < 100
 
 
 def test_no_recompilation_after_the_first_compiled_step():

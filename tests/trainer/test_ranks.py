@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from ebr_lightning import EBRCallback, EvidenceRegularizer
+from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
 from tests.trainer.harness import SETTINGS, Net, assert_same_weights, loader, make_trainer, weights
 
 TIMEOUT = datetime.timedelta(seconds=60)
@@ -76,6 +76,12 @@ class PerRank(Halves):
         return sum(Net.loss(self, [each[self.share(rank)] for each in batch]) for rank in range(2)) / 2
 
 
+class OneRankTakesIt(EBRMixin, Halves):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss + self.ebr_penalty() if self.global_rank else loss
+
+
 class Sharded(Halves):
     def configure_model(self):
         for part in [] if self.hand_written else [*self.blocks, self.head]:
@@ -129,6 +135,12 @@ def test_fork(module_type, ddp, options, arguments):
     assert_same_weights(ours, by_hand(module_type, **arguments))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
+def test_only_one_rank_adds_the_penalty_by_hand():
+    ours = on_two_ranks(OneRankTakesIt, DDPStrategy(start_method="fork", timeout=TIMEOUT))
+    assert_same_weights(ours, by_hand(Halves))
+
+
 def shard_and_count_collectives(rank, port):
     os.environ.update(
         MASTER_PORT=str(port), WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0"
@@ -148,7 +160,8 @@ def shard_and_count_collectives(rank, port):
                 model(x)
                 regularizer.penalty()
             assert step == 0 or (all_reduce.call_count, all_gather.call_count) == (1, 0)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo can hang while it shuts down
 
 
 def test_fsdp_and_one_collective_a_step():

@@ -113,6 +113,14 @@ class ToggledGan(Gan):
             self.update(for_critic, self.critic_loss(batch[0], self.generator(batch[0].flip(1))))
 
 
+class ToggledGanInOneModule(ToggledGan):
+    def build(self):
+        super().build()
+        networks = {name: self._modules.pop(name) for name in ("generator", "critic")}
+        self.networks = nn.ModuleDict(networks)
+        vars(self).update(networks)
+
+
 class Checkpointed(Net):
     def run_block(self, block, x):
         return checkpoint(block, x, use_reentrant=False)
@@ -247,6 +255,7 @@ CASES = {
     "two optimizers, one loss": Case(SplitOptimizers),
     "GAN": Case(Gan),
     "toggled GAN": Case(ToggledGan),
+    "toggled GAN in one module": Case(ToggledGanInOneModule),
     "checkpointing": Case(Checkpointed),
     "checkpointed function": Case(CheckpointedFunction),
     "reentrant checkpointing": Case(Reentrant, lambda: {"accumulate_grad_batches": 2}),
