@@ -39,7 +39,9 @@ def plot(rows: list[dict[str, float]], path: Path) -> None:
     for mode in MODES:
         means, errors = ([row[column] for row in rows] for column in (mode, f"{mode} se"))
         axes.errorbar(RATES, means, errors, marker=".", label=mode)
-    axes.set(xlabel="Dropout rate", ylabel="Frobenius norm of the K-FAC Fisher", ylim=(0, None))
+    axes.set(xlabel="Dropout rate", ylabel="Frobenius norm of the K-FAC Fisher", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}")
     axes.legend()
     figure.savefig(path, dpi=80)
 

@@ -163,6 +163,8 @@ class PassCallback(GeometryCallback):
         ]
 
     def _watch(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # In manual optimization a step's losses may all belong to other networks.
+        self._has_found_pass |= self._manual is not None
         if self._passes is None or self._is_in_pass or Tap.paused or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         batch = Batch(args, kwargs, None, None, Batch.of((args, kwargs)).samples)

@@ -48,10 +48,17 @@ class ForwardPass:
         self._buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         self._random_states = _random_states(self.device)
         # Told of more samples, it would expand position embeddings, and this may be the real training pass.
-        with twice_differentiable(self.model), Recording(self.model, samples=1) as self.recording:
+        self.recording = Recording(self.model, samples=1)
+        # Differentiating what DDP returns would set off its reduction, so the outputs are taken inside it.
+        inner: list[Any] = []
+        with (
+            twice_differentiable(self.model),
+            self.recording,
+            self.model.register_forward_hook(lambda module, args, returned: inner.append(returned)),
+        ):
             self.returned = (call or model)(*self.batch.args, **self.batch.kwargs)
         self.recording.samples = self.batch.samples
-        self.logits = logits_of(self.returned)
+        self.logits = logits_of(inner[-1] if inner else self.returned)
         self.node, self._version = self.logits.grad_fn, self.logits._version
 
     @functools.cached_property

@@ -8,11 +8,12 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from ebr_lightning import EBRCallback, geometry
 from ebr_lightning.regularizer import recorder
@@ -210,6 +211,19 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path):
     torch.manual_seed(123)
     trainer = make_trainer(callbacks=pickle.loads(pickle.dumps(all_callbacks(every_n_steps=3))))
     trainer.fit(resumed, loader(), ckpt_path=tmp_path / "half.ckpt")
+    assert_same_weights(resumed, unbroken, tolerance=0)
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+@pytest.mark.parametrize("kind", [Classifier, Manual])
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+@pytest.mark.filterwarnings("ignore:Using ModelCheckpoint with manual optimization")
+def test_a_run_resumed_within_an_epoch_does_too(kind, tmp_path):
+    batches, unbroken, resumed = DataLoader([next(iter(loader()))] * 5, batch_size=None), kind(), kind()
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    callbacks = [callback_for("perturbation", every_n_steps=2)]
+    make_trainer(callbacks=[*callbacks, saver], enable_checkpointing=True).fit(unbroken, batches)
+    make_trainer(callbacks=callbacks).fit(resumed, batches, ckpt_path=tmp_path / "step=3.ckpt")
     assert_same_weights(resumed, unbroken, tolerance=0)
 
 

@@ -1,18 +1,23 @@
 """Two gloo processes on loopback must equal one process that sees both halves of each batch."""
 
+import gc
 import os
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from ebr_lightning import EBRCallback
-from tests.fisher.models import Net
+from ebr_lightning.geometry import ForwardPass, kfac_norm_penalty
+from ebr_lightning.geometry.kfac import pooled_kfac_norm
+from tests.fisher.models import Net, build
 from tests.geometry.harness import PENALTIES, Classifier, callback_for
+from tests.geometry.reference import gradient
 from tests.trainer.harness import SETTINGS, assert_same_weights, by_hand, loader, make_trainer
 
 pytestmark = [
@@ -110,3 +115,31 @@ def test_two_ranks_match_one_process(kind, names, every_n_steps, ddp, arguments)
         ).fit(actual, batches)
     make_trainer(max_epochs=1, **arguments).fit(expected, batches)
     assert_same_weights(actual, expected)
+
+
+def check_plain_ddp(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank)
+    model, x = build("mlp", samples=8)
+    expected = gradient(model(x).mean() + kfac_norm_penalty(model, x, sync_ranks=False), model)
+    wrapped = nn.parallel.DistributedDataParallel(model, static_graph=True)
+    for _ in range(2):
+        model.zero_grad()
+        forward = ForwardPass(wrapped, x.chunk(2)[rank])
+        (forward.returned.mean() + kfac_norm_penalty(wrapped, forward)).backward()
+        torch.testing.assert_close(torch.cat([each.grad.flatten() for each in model.parameters()]), expected)
+
+    # A rank with nothing to add still takes its turn, and so does a world of them.
+    alone = pooled_kfac_norm([ForwardPass(model, x)] * rank, x.device)
+    torch.testing.assert_close(alone, kfac_norm_penalty(model, x, sync_ranks=False) if rank else None)
+    assert pooled_kfac_norm([], x.device) is None
+    # As the group's last owner, DDP would join gloo's threads while holding the GIL that they wait for.
+    del wrapped, forward
+    gc.collect()
+    dist.destroy_process_group()
+
+
+def test_the_functions_under_plain_ddp(tmp_path):
+    torch.multiprocessing.start_processes(
+        check_plain_ddp, (tmp_path / "store",), nprocs=2, start_method="fork"
+    )
