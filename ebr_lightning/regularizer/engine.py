@@ -103,7 +103,7 @@ class Engine:
             if is_synced and remainder:  # ranks that took no penalty by hand make no second all-reduce
                 if chosen:
                     raise RuntimeError(
-                        f"{chosen[0][0].label} ran after ebr_penalty(), which is the step's one all-reduce. Call "
+                        f"{chosen[0][0].label} ran after ebr_penalty(), the step's one all-reduce. Call "
                         "it after the last forward pass."
                     )
                 return self._no_sums().sum()

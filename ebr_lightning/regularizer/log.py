@@ -75,7 +75,7 @@ class Log:
             self._passes.append((call, node.register_prehook(functools.partial(self._drop_pass, call))))
 
     def drop_recomputed(self, check: Callable[[list[Event]], None]) -> None:
-        """Call in backward. Compiled code cannot tell that checkpointing is recomputing it, and logs again."""
+        """Call in backward. Compiled code cannot tell that it is being recomputed, and logs again."""
         head = self.head
         torch.autograd.Variable._execution_engine.queue_callback(lambda: check(self._cut_back_to(head)))
 

@@ -58,8 +58,8 @@ class Recorder(Listener):
         def check(recomputed: list[Event]) -> None:
             if any(isinstance(event, Call) and event.site.host not in hosts for event in recomputed):
                 raise RuntimeError(
-                    "Compiled code inside a reentrant checkpoint hides its layers until backward, too late for "
-                    "the penalty. Pass use_reentrant=False."
+                    "Compiled code inside a reentrant checkpoint hides its layers until backward, too late "
+                    "for the penalty. Pass use_reentrant=False."
                 )
 
         penalty.register_hook(lambda _: self.log.drop_recomputed(check))

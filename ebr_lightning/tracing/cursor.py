@@ -65,7 +65,8 @@ class _Run:
     """That of the activations which take the output itself. They share it, so the output counts once."""
     matrices: tuple[tuple[Tensor, int], ...] = ()
 
-    def __init__(self, source: Tap, previous: Tap) -> None:
+    def __init__(self, source: Tap, previous: tuple[Tap]) -> None:
+        # The last source before it that is no normalisation. Boxed, or torch.compile would guard on it.
         self.source, self.previous, self.region = source, previous, region()
 
     def __reduce__(self) -> tuple:
@@ -75,8 +76,8 @@ class _Run:
 class Cursor:
     """Follows the sources as they run.
 
-    Each one's output is marked with its run, under the attribute `mark`. Unlike a table of outputs, that keeps
-    no tensor alive, and works the same under `no_grad` and `torch.compile`.
+    Each one's output is marked with its run, under the attribute `mark`. Unlike a table of outputs, that
+    keeps no tensor alive, and works the same under `no_grad` and `torch.compile`.
     """
 
     def __init__(self, root: Tap, mark: str) -> None:
@@ -84,15 +85,15 @@ class Cursor:
         self.rewind()
 
     def rewind(self) -> None:
-        self.run = _Run(self._root, self._root)
-        self._last_weights = self._root
+        self._last_weights = (self._root,)
+        self.run = _Run(self._root, self._last_weights)
         self._output: Tensor | None = None
 
     def start(self, source: Tap) -> _Run:
         run = self.run = _Run(source, self._last_weights)
         self._output = None
         if not source.is_norm:
-            self._last_weights = source
+            self._last_weights = (source,)
         return run
 
     def finish(self, output: Tensor) -> None:
@@ -120,7 +121,7 @@ class Cursor:
         source, output, axis = run.source, self._output, None
         if is_output or z.ndim == 2 or output is None or output.ndim < 2 or output.is_nested:
             axis = output_axis(source.module, z.shape)
-        elif (axis := derived_axis(z, source.module, output, run.previous.module)) is None:
+        elif (axis := derived_axis(z, source.module, output, run.previous[0].module)) is None:
             return None
 
         ordinal = run.output_ordinal if is_output else None
@@ -129,6 +130,6 @@ class Cursor:
             run.next_ordinal = ordinal + 1
         if is_output:
             run.output_ordinal = None if kind.in_place else ordinal
-        weights = source if is_output and not source.is_norm else run.previous
+        weights = source if is_output and not source.is_norm else run.previous[0]
         mask = host.mask if source.mask is None else source.mask
         return Site(source, ordinal, weights, host, kind, axis, mask, run.region)

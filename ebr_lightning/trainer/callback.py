@@ -62,17 +62,22 @@ class EBRCallback(PenaltyCallback):
         super().setup(trainer, pl_module, stage)
         self._state, self._layers_shown = {}, 0
 
-    @contextlib.contextmanager
-    def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> Iterator[None]:
+    def around_all_penalties(self, trainer: Trainer) -> contextlib.AbstractContextManager:
         # Built at the first step: after configure_model, FSDP's wrapping and SWA's copy.
         self._is_first_step = self._engine is None
-        engine = self._engine = self._engine or self._start(trainer, pl_module)
+        self._engine = self._engine or self._start(trainer, trainer.lightning_module)
+        return self.around_backward()  # another penalty may run a backward pass of its own
+
+    @contextlib.contextmanager
+    def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> Iterator[None]:
+        engine = self._engine
+        assert engine is not None
         engine.set_batch(batch)
         # The batch size finder takes every callback out of the Trainer while it searches.
         engine.has_real_batches = self in trainer.callbacks  # type: ignore[attr-defined]
         self._is_in_step, self._step_total = True, None
         try:
-            with self.around_backward(), engine.tracer.watching_functions():
+            with engine.tracer.watching_functions():
                 yield
             if not pl_module.automatic_optimization:
                 engine.check_manual_step()

@@ -49,6 +49,10 @@ class PenaltyCallback(Callback):
         """A context for `training_step` and the penalty."""
         return contextlib.nullcontext()
 
+    def around_all_penalties(self, trainer: Trainer) -> contextlib.AbstractContextManager:
+        """A wider context than `around_step`, which also holds the other callbacks' penalties."""
+        return contextlib.nullcontext()
+
     def around_backward(self) -> contextlib.AbstractContextManager:
         """A context for the backward pass of automatic optimization."""
         return contextlib.nullcontext()
@@ -103,7 +107,7 @@ class PenaltyCallback(Callback):
         self, trainer: Trainer, strategy_step: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         module = trainer.lightning_module
-        with contextlib.ExitStack() as unpatch:
+        with self.around_all_penalties(trainer), contextlib.ExitStack() as unpatch:
 
             def training_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 unpatch.close()  # the module is itself again while its own code runs
