@@ -84,8 +84,8 @@ def plot(runs: dict[str, list[Run]], path: Path) -> None:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     curves, *bars = figure.subplots(1, 3, width_ratios=(2, 1, 1))
     for name, seeds in runs.items():
-        means = torch.tensor([run.test_accuracies for run in seeds]).mean(0)
-        curves.plot(range(1, len(means) + 1), means, label=name)
+        curve = torch.tensor([run.test_accuracies for run in seeds]).mean(0)
+        curves.plot(range(1, len(curve) + 1), curve, label=name)
     curves.set(xlabel="Epoch", ylabel="Test accuracy")
     curves.legend()
     for axes, (field, label) in zip(

@@ -91,7 +91,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="+", choices=list(penalties(nn.Identity())), metavar="PENALTY")
     parser.add_argument("--output", type=Path, default=Path("outputs"), help="folder for the CSV file")
     arguments = parser.parse_args()

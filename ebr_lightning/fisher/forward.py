@@ -77,11 +77,11 @@ def _one_by_one(
 def _record(model: nn.Module, batch: Batch, options: FisherOptions) -> Forward:
     with Recording(model, batch.samples) as recording:
         returned = model(*batch.args, **batch.kwargs)
-    recording.finish(_for_likelihood(logits_of(returned), batch.samples, options))
+    recording.finish(for_likelihood(logits_of(returned), batch.samples, options))
     return Forward(batch, returned, recording)
 
 
-def _for_likelihood(outputs: Tensor, samples: int, options: FisherOptions) -> Tensor:
+def for_likelihood(outputs: Tensor, samples: int, options: FisherOptions) -> Tensor:
     """The outputs with the samples first, any classes last, and at least float32's precision."""
     last_step = outputs.grad_fn.name() if outputs.grad_fn else ""
     if options.likelihood != "gaussian" and last_step.startswith(("SoftmaxBackward", "SigmoidBackward")):

@@ -67,7 +67,7 @@ def _rates_by_module(model: nn.Module, rate: float | Mapping[str, float]) -> dic
             raise ValueError(f"A dropout rate must be below 1, not {value}.")
     if not isinstance(rate, Mapping):
         return {module: rate for module in model.modules() if _is_affine(module)}
-    rates = {}
+    rates: dict[nn.Module, float] = {}
     for pattern, value in rate.items():
         found = [
             module for name, module in model.named_modules() if name == pattern or fnmatchcase(name, pattern)

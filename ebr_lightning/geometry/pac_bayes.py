@@ -160,5 +160,5 @@ def _noisy_error(
                 raise ValueError(
                     f"The bound needs a logit for each class, not outputs {tuple(logits.shape)}."
                 )
-            mistakes += (logits.argmax(1) != batch.targets).sum()
+            mistakes += logits.argmax(1).ne(batch.labels(logits)).sum()
     return mistakes.item() / (draws * batch_size)

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ebr_lightning.fisher import Batch, FisherOptions, Layer, Recording
 from ebr_lightning.fisher.batch import logits_of
-from ebr_lightning.fisher.forward import _for_likelihood
+from ebr_lightning.fisher.forward import for_likelihood
 from ebr_lightning.fisher.isolation import unwrapped
 from ebr_lightning.tracing import graph_of, paused
 
@@ -79,7 +79,7 @@ class ForwardPass:
                 "The model's outputs were changed in place before the penalty could read them."
             )
         logits = self.logits if logits is None else logits
-        return _for_likelihood(logits, self.batch.samples, options_of(likelihood, class_dim))
+        return for_likelihood(logits, self.batch.samples, options_of(likelihood, class_dim))
 
     def layers(self, outputs: Tensor) -> list[Layer]:
         """The recorded layers. `recording.backward` then starts from `outputs`."""
