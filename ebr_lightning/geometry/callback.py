@@ -17,7 +17,7 @@ from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
 from ebr_lightning.geometry.probes import check_count
 from ebr_lightning.settings import check_number
 from ebr_lightning.tracing import Tap, graph_of
-from ebr_lightning.trainer.injection import PenaltyCallback, _wrapped
+from ebr_lightning.trainer.injection import PenaltyCallback, wrapped
 
 _SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 
@@ -120,7 +120,7 @@ class PassCallback(GeometryCallback):
                 stack.callback(setattr, self, "_passes", None)
                 stack.enter_context(twice_differentiable(pl_module))
                 for module in self._candidates(pl_module):
-                    stack.enter_context(_wrapped(module, "forward", functools.partial(self._watch, module)))
+                    stack.enter_context(wrapped(module, "forward", functools.partial(self._watch, module)))
             yield
         if self._has_seen_loss and not self._has_found_pass:
             raise RuntimeError(

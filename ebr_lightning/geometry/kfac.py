@@ -20,7 +20,7 @@ from ebr_lightning.geometry.passes import (
     unnoticed,
 )
 from ebr_lightning.geometry.probes import directions
-from ebr_lightning.regularizer.ranks import _with_gradient_of, is_distributed
+from ebr_lightning.regularizer.ranks import with_gradient_of, is_distributed
 
 _USE_THE_TRACE = "Use fisher_trace_penalty, which covers any model."
 
@@ -131,7 +131,7 @@ def _over_ranks(sums: Mapping[str, Tensor], device: torch.device) -> dict[str, T
     local = torch.cat(terms)
     pooled = local.detach().clone()
     dist.all_reduce(pooled)
-    parts = _with_gradient_of(local, pooled).split([len(term) for term in terms])
+    parts = with_gradient_of(local, pooled).split([len(term) for term in terms])
     return {key: part.view(layout[key][0]) for key, part in zip(layout, parts, strict=True)}
 
 

@@ -53,10 +53,10 @@ class RankSum:
             local = arrange(specs, sums, self.order)
             total, anyone_has_news = self._all_reduce(local, has_news=False)
             if not (self._is_open and anyone_has_news):
-                return _with_gradient_of(local, total), {}
+                return with_gradient_of(local, total), {}
         total_rows = self._agree(rows(), sources, candidates())
         local = arrange(specs, sums, self.order)
-        return _with_gradient_of(local, self._all_reduce(local, has_news=False)[0]), total_rows
+        return with_gradient_of(local, self._all_reduce(local, has_news=False)[0]), total_rows
 
     def _agree(self, rows: dict[Spec, int], sources: set[str], candidates: list[Spec]) -> dict[Spec, int]:
         reports: list = [None] * dist.get_world_size()
@@ -77,6 +77,6 @@ class RankSum:
         return buffer[:, :-1], buffer[0, -1]
 
 
-def _with_gradient_of(local: Tensor, total: Tensor) -> Tensor:
+def with_gradient_of(local: Tensor, total: Tensor) -> Tensor:
     # Data parallelism averages the ranks' gradients, and these must add up.
     return torch.add(total, local - local.detach(), alpha=dist.get_world_size())

@@ -31,7 +31,7 @@ _PRODUCTS = {
     Tensor.mm,
     Tensor.t,
 }
-_TRANSPOSE = Tensor.T.__get__
+_TRANSPOSE = Tensor.T.__get__  # type: ignore[attr-defined]
 
 # A compiled graph has its report built in, but torch.compile's "eager" backend runs it under the mode again.
 # These no-ops bracket what must not be reported twice. Other backends trace them away.

@@ -74,7 +74,7 @@ class PenaltyCallback(Callback):
         self._has_logged = False
         strategy = trainer.strategy
         for name, wrapper in (("training_step", self._run_step), ("backward", self._run_backward)):
-            self._undo.enter_context(_wrapped(strategy, name, functools.partial(wrapper, trainer)))
+            self._undo.enter_context(wrapped(strategy, name, functools.partial(wrapper, trainer)))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         # Wrappers come off in the reverse of the order in which they went on.
@@ -118,7 +118,7 @@ class PenaltyCallback(Callback):
                     with self._manual_step(trainer, batch):
                         return step(*args, **kwargs)
 
-            unpatch.enter_context(_wrapped(module, "training_step", training_step))
+            unpatch.enter_context(wrapped(module, "training_step", training_step))
             return strategy_step(*args, **kwargs)
 
     def _add_to_output(self, trainer: Trainer, batch: Any, output: Any) -> Any:
@@ -154,7 +154,7 @@ class PenaltyCallback(Callback):
 
 
 @contextlib.contextmanager
-def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Routes calls of a method through `wrapper(method, ...)`."""
     attributes = vars(owner)
     before = attributes.get(name)
