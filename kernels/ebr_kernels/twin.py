@@ -28,8 +28,9 @@ def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Te
         evidence, unit = evidence_of(piece, job)
         if piece_mask is not None:
             evidence = evidence.masked_fill(~piece_mask, 0)
-        positive = evidence.relu().sum(row_dims)
-        parts.append((positive, positive - evidence.sum(row_dims)))
+        total = evidence.sum(row_dims)
+        positive = (evidence.relu() if evidence is piece else evidence.relu_()).sum(row_dims)
+        parts.append((positive, positive - total))
     positive, negative = (
         side[0] if len(side) == 1 else torch.stack(side).sum(0) for side in zip(*parts, strict=True)
     )
@@ -99,7 +100,7 @@ def evidence_of(source: Tensor, job: Job) -> tuple[Tensor, float]:
     """The evidence in float32 or wider, as a tensor and the unit to multiply it by."""
     x = _centered(source, job)
     if _is_logistic(job):
-        return _logistic(x, job) - 0.5, 2.0
+        return x - 0.5 if job.saves_output else _logistic(x, job).sub_(0.5), 2.0
     if job.saves_output or job.squash.curve == "identity":
         return x, 1.0
     x = x * job.squash.gain
