@@ -43,9 +43,8 @@ class Call:
     def compiled_node(self) -> Node | None:
         """The compiled graph's node or, if the backend left autograd alone, that of the pre-activations."""
         node = None if self.sums is None else self.sums.grad_fn
-        if node is not None and node.name().startswith("Clone"):
-            for _ in ("clone", "sums", "clone"):
-                node = node and node.next_functions[0][0]
+        while node is not None and node.name().startswith(("Clone", "ApplyTemplate")):
+            node = node.next_functions[0][0]
         return node
 
 

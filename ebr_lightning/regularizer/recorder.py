@@ -80,11 +80,7 @@ class Recorder(Listener):
         self.log.head = call, self.log.head
         if is_compiling():
             call.shape_carrier = z.new_empty((0, *z.shape))
-            if site.selected and z.requires_grad:
-                # Inductor drops both copies. One guards z from in-place ops; without the other, an autograd
-                # function's output cannot leave a compiled checkpoint.
-                call.sums = self._sums(site, z.clone()).clone()
-            return None
+            return self._sum_in_graph(call, z) if site.selected and z.requires_grad else None
         self._current, call.shape = call, z.shape
         if torch._C._are_functorch_transforms_active():
             call.obstacle = "it runs inside a torch.func transform"
@@ -112,6 +108,17 @@ class Recorder(Listener):
         if is_compiling():
             return torch.is_grad_enabled()
         return (torch.is_grad_enabled() or in_reentrant_forward()) and not in_backward()
+
+    def _sum_in_graph(self, call: Call, z: Tensor) -> Tensor | None:
+        # Inductor drops every copy here. That of z guards it from in-place ops; without the others, an
+        # autograd function's output cannot leave a compiled checkpoint.
+        site, fused = call.site, call.site.kind.fused
+        if fused is None or site.kind.in_place or not fused.saves_output:
+            call.sums = self._sums(site, z.clone()).clone()
+            return None
+        y, sums = activate_with_sums(z, site.neuron_dim, fused, site.row_mask(z))
+        call.sums = sums.clone()
+        return y.clone()
 
     def _defer(self, call: Call, z: Tensor) -> None:
         if NO_GRAD not in (call.site.source_region, self.tracer.host_region):

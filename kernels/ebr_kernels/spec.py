@@ -12,7 +12,7 @@ SOFTMIN_SHARPNESS = 0.95
 
 
 class Squash(NamedTuple):
-    """How a pre-activation becomes evidence: `curve((z - center) * gain)`."""
+    """How a pre-activation becomes evidence: `curve((z - center) * gain)`. Only "clamp" takes a center."""
 
     curve: Literal["tanh", "softsign", "clamp", "identity"] = "tanh"
     gain: float = 1.0

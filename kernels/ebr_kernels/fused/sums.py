@@ -35,7 +35,9 @@ def sums_forward(
             if ACTIVATION == "tanh" or ACTIVATION == "sigmoid":
                 source = y
         evidence = evidence_of(source, gain, center, CURVE, ACTIVATION, HARDWARE_TANH)
-        evidence = tl.where(row_counts[:, None], evidence, 0.0)
+        # Rows past the end were loaded as 0, which is no evidence unless the curve is off centre.
+        if mask_ptr is not None or CURVE == "clamp":
+            evidence = tl.where(row_counts[:, None], evidence, 0.0)
         positive += positive_part(evidence)
         negative += positive_part(-evidence)
         if mask_ptr is not None:
