@@ -11,7 +11,7 @@ from ebr_lightning.fisher.batch import Batch
 from ebr_lightning.fisher.diagonal import Diagonal, Trace
 from ebr_lightning.fisher.forward import Forward, forward_passes
 from ebr_lightning.fisher.full import Full
-from ebr_lightning.fisher.isolation import isolated, unwrapped
+from ebr_lightning.fisher.isolation import awaits_first_call, isolated, refuse_batch_statistics, unwrapped
 from ebr_lightning.fisher.kfac import Kfac
 from ebr_lightning.fisher.likelihoods import IGNORED_TARGET, LIKELIHOODS, Likelihood
 from ebr_lightning.fisher.options import FisherOptions
@@ -27,6 +27,9 @@ def fisher_sums(model: nn.Module, batch: Batch, options: FisherOptions, seed: in
             f"The first argument must be the model, a torch.nn.Module; got {type(model).__name__}."
         )
     model = unwrapped(model)
+    if any(map(awaits_first_call, model.modules())):
+        raise ValueError("The model has lazy layers with no weights yet. Run it on a batch first.")
+    refuse_batch_statistics(model)
     trained = next((parameter for parameter in model.parameters() if parameter.requires_grad), None)
     if trained is None:
         raise ValueError("No parameter of the model requires a gradient, so there is nothing to measure.")

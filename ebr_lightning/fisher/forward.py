@@ -36,7 +36,9 @@ def forward_passes(model: nn.Module, batch: Batch, options: FisherOptions) -> It
         together = None
         while layouts:
             forward = _attempt(model, piece, layouts[0], options)
-            if forward and forward.recording.separates_samples(forward.batch.tensors):
+            if forward and forward.recording.separates_samples(
+                forward.batch.tensors, options.structure == "full"
+            ):
                 yield forward
                 del forward  # Free this graph before the next is built.
                 break

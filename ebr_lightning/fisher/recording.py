@@ -110,13 +110,30 @@ class Recording:
             if node is None or node in reached:
                 continue
             reached.add(node)
-            if node in self._calls:
+            if node in self._calls and self._uses_only_its_own(node):
                 pending.append(self._calls[node][1])
             elif (parameter := getattr(node, "variable", None)) in self.names:
                 self.left_out[self.names[parameter]] = USED_OUTSIDE if parameter in covered else NO_RULE
             else:
                 pending.extend(source for source, _ in node.next_functions)
         return reached
+
+    def _uses_only_its_own(self, output: Node) -> bool:
+        """False for a call that reads other parameters, as when an adapter has replaced its `forward`."""
+        call, source, _ = self._calls[output]
+        if "forward" not in vars(call.module):
+            return True
+        own = set(call.module._parameters.values())
+        pending: list[Node | None] = [output]
+        seen = {source, None}
+        while pending:
+            if (node := pending.pop()) is None or node in seen:
+                continue
+            seen.add(node)
+            if (parameter := getattr(node, "variable", None)) in self.names and parameter not in own:
+                return False
+            pending.extend(parent for parent, _ in node.next_functions)
+        return True
 
     def backward(self, direction: Tensor, create_graph: bool = False) -> list[tuple[Layer, Tensor]]:
         """Each layer with `g`, the (N, G, T, O) gradient of `<outputs, direction>` at its output."""
@@ -128,11 +145,12 @@ class Recording:
         )
         return [(layer, layer.g([next(gradients) for _ in layer.calls])) for layer in self.layers]
 
-    def separates_samples(self, inputs: list[Tensor]) -> bool:
+    def separates_samples(self, inputs: list[Tensor], across_layers: bool = False) -> bool:
         """Whether each layer's rows are the samples in order. If in doubt, a backward pass tells.
 
         It is not so for sequence-first layers, routed experts or a table shared by the batch. Such a model's
-        gradients are right only in recordings of one sample.
+        gradients are right only in recordings of one sample. Shapes cannot show a change of order, which
+        matters where a sample's gradients are joined: for shared weights, or `across_layers`.
         """
         samples = self.samples
         shapes = [
@@ -142,12 +160,14 @@ class Recording:
             return True
         if any(not shape or shape[0] % samples for shape in shapes):
             return False
-        if self._fed_only_by(inputs) and all(
-            shape[0] == samples and samples not in shape[1:] for shape in shapes
-        ):
+        uses = [p for layer in self.layers for p in layer.parameters.values() for _ in layer.calls]
+        order_matters = across_layers or len(set(uses)) < len(uses)
+        is_plain = all(shape[0] == samples and samples not in shape[1:] for shape in shapes)
+        if is_plain and not order_matters and self._fed_only_by(inputs):
             return True
         # Send a gradient from some samples only: the rows of the others must get none.
-        silent = [*range(0, samples, 2), *([samples - 1] if samples > 2 else [])]
+        # The pattern is lopsided, so that it also shows a batch that was reversed.
+        silent = [*range(0, samples - 1, 2), *([samples - 1 - samples % 2] if samples > 2 else [])]
         with torch.no_grad():
             direction = torch.rand_like(self.outputs)
             direction[silent] = 0

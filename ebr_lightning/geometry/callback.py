@@ -56,6 +56,7 @@ class GeometryCallback(PenaltyCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         if stage == "fit" and _SHARDING & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
             raise RuntimeError(f"{type(self).__name__} needs whole weights on each rank. Use DDP.")
+        self._latest = None
         super().setup(trainer, pl_module, stage)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
@@ -91,6 +92,7 @@ class PassCallback(GeometryCallback):
             raise TypeError(f"{type(self).__name__} makes its own generator. Give it a `seed`.")
         self.seed = seed
         self._passes: list[ForwardPass] | None = None  # None unless a step with the penalty is running
+        self._watched: list[int] = []  # the ids of the modules whose calls were last taken up
         self._was_due = self._is_in_pass = self._has_found_pass = self._has_seen_loss = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
@@ -119,13 +121,18 @@ class PassCallback(GeometryCallback):
                 self._passes = []
                 stack.callback(setattr, self, "_passes", None)
                 stack.enter_context(twice_differentiable(pl_module))
-                for module in self._candidates(pl_module):
+                modules = self._candidates(pl_module)
+                watched = list(map(id, modules))
+                if watched != self._watched:  # After unfreezing, a child may no longer be the whole model.
+                    self._watched, self._has_found_pass, self._has_seen_loss = watched, False, False
+                for module in modules:
                     stack.enter_context(wrapped(module, "forward", functools.partial(self._watch, module)))
             yield
         if self._has_seen_loss and not self._has_found_pass:
             raise RuntimeError(
-                f"{type(self).__name__} saw no call of {self.model or 'the model'!r} reach the loss. "
-                "Pass model='name' for the submodule that maps the inputs to the logits."
+                f"{type(self).__name__} saw no call of {self.model or 'the whole model'} reach the loss. "
+                "Pass model='name' for the submodule that maps the inputs to the logits, or have the step "
+                "call the LightningModule's own forward."
             )
 
     def around_backward(self) -> contextlib.AbstractContextManager:

@@ -20,7 +20,7 @@ from ebr_lightning.geometry.passes import (
     unnoticed,
 )
 from ebr_lightning.geometry.probes import directions
-from ebr_lightning.regularizer.ranks import with_gradient_of, is_distributed
+from ebr_lightning.regularizer.ranks import is_distributed, with_gradient_of
 
 _USE_THE_TRACE = "Use fisher_trace_penalty, which covers any model."
 

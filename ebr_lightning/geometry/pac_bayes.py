@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.batch import logits_of
-from ebr_lightning.fisher.isolation import isolated, unwrapped
+from ebr_lightning.fisher.isolation import isolated, refuse_batch_statistics, unwrapped
 from ebr_lightning.fisher.layer import total, widened
 from ebr_lightning.geometry.passes import unnoticed
 from ebr_lightning.geometry.probes import check_count
@@ -96,6 +96,7 @@ def pac_bayes_bound(
     with torch.no_grad():
         kl = _kl(model, prior, spread).item()
     _check_the_rest_is_unchanged(model, prior)
+    refuse_batch_statistics(model)
     error = _noisy_error(model, data, spread, draws, batch_size, seed)
     sampling_gap = math.sqrt(math.log(2 / epsilon) / (2 * draws))  # Hoeffding's inequality
     # Past 8 n the bound exceeds 1.

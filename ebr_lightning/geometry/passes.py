@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ebr_lightning.fisher import Batch, FisherOptions, Layer, Recording
 from ebr_lightning.fisher.batch import logits_of
 from ebr_lightning.fisher.forward import for_likelihood
-from ebr_lightning.fisher.isolation import unwrapped
+from ebr_lightning.fisher.isolation import scratch_state, unwrapped
 from ebr_lightning.tracing import graph_of, paused
 
 P = ParamSpec("P")
@@ -168,21 +168,14 @@ def pass_of(model: nn.Module, inputs: Any) -> ForwardPass:
 @contextlib.contextmanager
 def unnoticed(model: nn.Module, replacements: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
     """Hides the model from regularizers and monitors, and gives it `replacements` and scratch buffers."""
-    replacements = {buffer: buffer.clone() for buffer in model.buffers()} | dict(replacements or {})
-    tables: list[dict[str, Any]] = [table for m in model.modules() for table in (m._parameters, m._buffers)]
-    saved = [(table, dict(table)) for table in tables if table]
     was_caching = torch.is_autocast_cache_enabled()
     try:
         # A cast cached here, perhaps without a graph, would be taken up by the surrounding step.
         torch.set_autocast_cache_enabled(False)
-        for table, tensors in saved:
-            table.update({name: replacements[old] for name, old in tensors.items() if old in replacements})
-        with paused():
+        with scratch_state(model, replacements), paused():
             yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)
-        for table, tensors in saved:
-            table.update(tensors)
 
 
 @contextlib.contextmanager

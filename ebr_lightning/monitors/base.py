@@ -56,6 +56,10 @@ class Monitor(Callback):
         """Uses up the batches so far. All ranks call this together, whatever each has seen."""
         raise NotImplementedError
 
+    def total_suffix(self, trainer: Trainer) -> str:
+        """Tells this monitor's logged totals from those of another of its kind."""
+        return ""
+
     @property
     def state_key(self) -> str:
         return f"{type(self).__name__}[{self.on}]"  # Lightning reads this at every hook
@@ -123,7 +127,8 @@ class Monitor(Callback):
         if not self.history.steps or step >= self.history.steps[-1]:
             self.history.append(step, measurement)
         group = self.group if self.on == "train" else f"val_{self.group}"
-        totals = {f"{group}/{quantity}": values[TOTAL] for quantity, values in measurement.items()}
+        suffix = self.total_suffix(trainer)
+        totals = {f"{group}/{quantity}{suffix}": values[TOTAL] for quantity, values in measurement.items()}
         layers = {
             f"{group}_{quantity}/{layer}": value
             for quantity, values in measurement.items()

@@ -1,12 +1,14 @@
 """`FisherMonitor`: the size of the Fisher information matrix, layer by layer."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
+from ebr_lightning.fisher.isolation import awaits_first_call, unwrapped
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.monitors.base import Monitor
 from ebr_lightning.monitors.batches import check_has_forward, copied, default_inputs, default_targets
@@ -44,9 +46,15 @@ class FisherMonitor(Monitor):
         super().__init__(every_n_steps, on, validation_batches)
         self.module, self.inputs, self.targets = module, inputs, targets
         self._metric = FisherInformation(**{"per_layer": True, **options})
+        self._deferred: Callable[[], None] | None = None
+
+    @property
+    def state_key(self) -> str:
+        return super().state_key + self.module
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         self._metric.reset()
+        self._deferred = None
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         model = pl_module.get_submodule(self.module)
@@ -54,8 +62,20 @@ class FisherMonitor(Monitor):
         if self.on == "train":
             self._metric.reset()  # the module may have skipped the last batch
         targets = self.targets(batch) if self._metric.options.fisher_type == "empirical" else None
-        with paused(), trainer.precision_plugin.forward_context():
-            self._metric.update(model, copied(self.inputs(batch)), targets)
+        update = functools.partial(self._update, trainer, model, copied(self.inputs(batch)), targets)
+        # Lazy layers must draw their weights in the module's own step.
+        self._deferred = update if any(map(awaits_first_call, model.modules())) else None
+        if self._deferred is None:
+            update()
+
+    def end_batch(self, trainer: Trainer) -> None:
+        update, self._deferred = self._deferred, None
+        if update is not None:
+            update()
+
+    def total_suffix(self, trainer: Trainer) -> str:
+        peers = [each for each in trainer.callbacks if isinstance(each, FisherMonitor) and each.on == self.on]  # type: ignore[attr-defined]
+        return f"/{self.module}" if self.module and len(peers) > 1 else ""
 
     def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
         with warnings.catch_warnings():  # a rank with no batch still takes its turn in the reduction
@@ -63,9 +83,15 @@ class FisherMonitor(Monitor):
             norms = self._metric.to(pl_module.device).compute()
         self._metric.reset()
         measurement: dict[str, dict[str, float]] = {}
-        order = {name: i for i, (name, _) in enumerate(pl_module.get_submodule(self.module).named_modules())}
+        model = unwrapped(pl_module.get_submodule(self.module))
+        order = {name: i for i, (name, _) in enumerate(model.named_modules())}
         for key in sorted(norms, key=lambda key: order.get(key.partition("/")[2], len(order))):
             quantity, is_layer, layer = key.partition("/")
-            name = (f"{self.module}.{layer}".strip(".") or "(model)") if is_layer else TOTAL
+            path = f"{self.module}.{layer}".replace("._orig_mod", "").strip(".")  # as without torch.compile
+            name = (path or "(model)") if is_layer else TOTAL
             measurement.setdefault(quantity, {})[name] = float(norms[key])
         return measurement
+
+    def _update(self, trainer: Trainer, model: nn.Module, inputs: Any, targets: Tensor | None) -> None:
+        with paused(), trainer.precision_plugin.forward_context():
+            self._metric.update(model, inputs, targets)

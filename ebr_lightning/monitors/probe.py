@@ -19,7 +19,19 @@ from ebr_lightning.regularizer.checks import check_masks
 from ebr_lightning.regularizer.layers import Spec
 from ebr_lightning.regularizer.log import Call
 from ebr_lightning.settings import Settings
-from ebr_lightning.tracing import HiddenTest, Layers, Listener, Masks, Node, Site, Tap, Tracer, in_backward, node_of
+from ebr_lightning.tracing import (
+    HiddenTest,
+    Layers,
+    Listener,
+    Masks,
+    Node,
+    Site,
+    Tap,
+    Tracer,
+    in_backward,
+    node_of,
+)
+from ebr_lightning.tracing.graph import activated
 from ebr_lightning.tracing.selection import is_named_exactly
 
 # Counts the batches in which the model ran at all.
@@ -48,6 +60,9 @@ class Probe(Listener):
         self._calls: list[Call] = []
         self._sources: list[tuple[Tap, Node | None]] = []
         self._current: Call | None = None
+        self._outputs: set[tuple] = set()
+        self._activating: set[Tap] = set()
+        self._checked: set[Tap] = set()
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -60,13 +75,20 @@ class Probe(Listener):
             yield
 
     @contextlib.contextmanager
-    def watching(self, batch: Any) -> Iterator[None]:
-        """Adds the forward passes inside to the sums."""
+    def watching(self, batch: Any, survey: bool = False) -> Iterator[None]:
+        """Adds the forward passes inside to the sums.
+
+        With `survey` it only reads their graph, which tells later passes that have none what the outputs are.
+        """
         self._tracer.set_masks(None if self._mask is None else self._mask(batch))
         try:
             with self.attached(), self._tracer.watching_functions():
                 yield
-            self._add_hidden_calls()
+            self._note_missed_activations()
+            if survey:
+                self._note_outputs()
+            else:
+                self._add_hidden_calls()
         finally:
             self._calls, self._sources, self._current = [], [], None
             self._tracer.set_masks(None)
@@ -94,6 +116,7 @@ class Probe(Listener):
 
     def before_activation(self, site: Site, z: Tensor) -> None:
         self._current = None
+        self._activating.add(site.source)
         if in_backward() or not site.selected or not z.numel():
             return
         if torch._C._are_functorch_transforms_active():
@@ -116,12 +139,36 @@ class Probe(Listener):
         call.node = node_of(y)
         self._calls.append(call)
 
-    def _add_hidden_calls(self) -> None:
+    def _note_missed_activations(self) -> None:
+        """Those that show in the graph though the tracer did not see them, as inside TorchScript."""
+        new = {tap for tap, node in self._sources if node is not None} - self._checked
+        self._checked |= new
+        if quiet := {tap for tap in new - self._activating if tap.selected}:
+            missed = quiet & activated(self._sources, {call.node for call in self._calls})
+            for name in sorted(tap.name for tap in missed):
+                self._unseen[name] = "its activation runs where it cannot be watched"
+
+    def _note_outputs(self) -> None:
+        hidden = {call.key for call in self._hidden_calls()}
+        for call in self._calls:
+            # By their order alone, all of a model's heads but the last would pass for hidden layers.
+            if call.key not in hidden and call.sources_before < len(self._sources):
+                self._outputs.add(call.key)
+                self._unseen[call.site.name] = "it is an output"
+
+    def _hidden_calls(self) -> list[Call]:
         is_hidden = _FeedsAnyLayer(self._sources)
+        return [
+            call
+            for call in self._calls
+            if is_named_exactly(call.site, self._layers)
+            or (call.key not in self._outputs and is_hidden(call.site.source, call.node, call.sources_before))
+        ]
+
+    def _add_hidden_calls(self) -> None:
         calls = [
             (Spec(call.site.name, call.site.kind.name, call.width, self._rule), call)
-            for call in self._calls
-            if is_named_exactly(call.site, self._layers) or is_hidden(call.site.source, call.node, call.sources_before)
+            for call in self._hidden_calls()
         ]
         check_masks(calls)
         terms: dict[str, Tensor] = {}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ebr_lightning import defaults
-from ebr_lightning.fisher.isolation import unwrapped
+from ebr_lightning.fisher.isolation import copies_of_weights, scratch_state, unwrapped
 from ebr_lightning.monitors.batches import check_has_forward, copied, default_inputs
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.probe import Probe
@@ -60,14 +60,18 @@ def diagnose(
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
     probe = Probe(model, layers, mask, threshold_fraction, sync_ranks=False)
     with _evaluating(model, device):
-        for batch in itertools.islice(dataloader, max_batches):
+        for index, batch in enumerate(itertools.islice(dataloader, max_batches)):
             batch = move_data_to_device(batch, device)
-            arguments = copied(inputs(batch))
+            if not index:
+                # A model that cannot run this way is judged by the order of its layers.
+                with (
+                    contextlib.suppress(RuntimeError),
+                    _bare_graph(model),
+                    probe.watching(batch, survey=True),
+                ):
+                    _run(model, inputs(batch))
             with probe.watching(batch):
-                if isinstance(arguments, dict):
-                    model(**arguments)
-                else:
-                    model(*arguments if isinstance(arguments, tuple | list) else [arguments])
+                _run(model, inputs(batch))
     diagnosis = probe.diagnosis()
     if diagnosis is None or not diagnosis.layers:
         raise ValueError("Nothing was measured: the dataloader is empty, all is masked, or no layer ran.")
@@ -78,10 +82,31 @@ def diagnose(
     return diagnosis
 
 
+def _run(model: nn.Module, inputs: Any) -> None:
+    arguments = copied(inputs)
+    if isinstance(arguments, dict):
+        model(**arguments)
+    else:
+        model(*arguments if isinstance(arguments, tuple | list) else [arguments])
+
+
+@contextlib.contextmanager
+def _bare_graph(model: nn.Module) -> Iterator[None]:
+    """Autograd records what feeds what, and keeps no activations."""
+
+    def refuse(_: None) -> Tensor:
+        raise RuntimeError("The model differentiates inside its forward pass.")
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)
+    with scratch_state(model), torch.enable_grad(), hooks:
+        yield
+
+
 @contextlib.contextmanager
 def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
+        stack.enter_context(scratch_state(model, copies_of_weights(model)))
         # A loader draws its seed from the global generator.
         stack.enter_context(
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)

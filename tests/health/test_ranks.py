@@ -1,5 +1,7 @@
 """Two real processes, joined by gloo on the loopback interface."""
 
+import faulthandler
+import gc
 import os
 from datetime import timedelta
 
@@ -8,6 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Subset
 
 from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor, diagnose
@@ -71,10 +74,14 @@ def check_monitors(rank):
 
 
 def check_on_rank(rank, store):
+    faulthandler.dump_traceback_later(180, exit=True)  # A hang fails the test, and says where.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank)
     check_metrics(rank)
     check_monitors(rank)
+    # As the group's last owner, DDP would join gloo's threads while holding the GIL that they wait for.
+    gc.collect()
+    assert not any(type(each) is DistributedDataParallel for each in gc.get_objects())
     dist.destroy_process_group()
 
 
