@@ -50,7 +50,7 @@ class FisherMonitor(Monitor):
 
     @property
     def state_key(self) -> str:
-        return super().state_key + self.module
+        return f"{type(self).__name__}[{self.on}]{self.module}"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         self._metric.reset()
