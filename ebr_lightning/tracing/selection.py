@@ -10,7 +10,8 @@ from ebr_lightning.tracing.cursor import Site
 from ebr_lightning.tracing.taps import Tap
 
 Selector = str | type[nn.Module] | Callable[[str, nn.Module], bool]
-Layers = Selector | Sequence[Selector]
+# LightningCLI can write a list of names back to its config only if that type is spelled out.
+Layers = str | list[str] | Selector | Sequence[Selector]
 Masks = Tensor | Mapping[str, Tensor] | None
 
 

@@ -286,6 +286,9 @@ trainer:
 """)
     cli = LightningCLI(WithData, args=["fit", "--config", "config.yaml"], seed_everything_default=False)
     assert_same_weights(cli.model, trained(Net, "hand"))
+    (saved,) = tmp_path.glob("lightning_logs/*/config.yaml")
+    again = LightningCLI(WithData, args=["fit", "--config", str(saved)], seed_everything_default=False)
+    assert_same_weights(again.model, cli.model)
 
 
 @pytest.mark.parametrize("with_fabric", [False, True])
