@@ -95,7 +95,8 @@ def wide(runner: Runner, base: Task) -> str:
         tasks["CIFAR-10N worse labels"] = replace(clean, dataset="cifar10n")
     else:
         tasks["40% random labels"] = replace(clean, label_noise=0.4)
-    methods = {**_MAIN_METHODS, "Eq. 1, strength 5": equation_1(5.0), "Eq. 1, strength 10": equation_1(10.0)}
+    methods = {name: METHODS[name] for name in ("none", "BatchNorm")}
+    methods |= {f"Eq. 1, strength {strength}": equation_1(strength) for strength in (1, 5, 10)}
     grid = _run(runner, "wide,", tasks, methods, seeds=1, every_epoch=True)
     plot_curves(grid, base.dataset + ", {}", ["train_score", "test_score"], runner.stem.with_suffix(".png"))
     return f"{_table(grid, 'Test accuracy')}\n\n{_table(grid, 'Accuracy on training labels', 'train_score')}"

@@ -53,15 +53,15 @@ _WITH_BATCH_NORM = (*_PLAIN, "BatchNorm")
 
 ORDINARY = {
     "CNN 16-32-64": Row(
-        replace(_CLEAN, model="cnn", activation="relu", widths=(16, 32, 64)), 4, _WITH_BATCH_NORM
+        replace(_CLEAN, model="cnn", activation="relu", widths=(16, 32, 64)), 3, _WITH_BATCH_NORM
     ),
     "transformer, 2 layers": Row(
-        replace(_CLEAN, model="transformer", activation="gelu", widths=(32, 128)), 3, _PLAIN
+        replace(_CLEAN, model="transformer", activation="gelu", widths=(32, 128)), 2, _PLAIN
     ),
     "regression, ReLU 2 x 128": Row(replace(_REGRESSION, activation="relu"), 3, _WITH_BATCH_NORM),
     "regression, tanh 2 x 128": Row(_REGRESSION, 3, _WITH_BATCH_NORM),
-    "batch 32, ReLU 2 x 128": Row(replace(_SMALL_BATCH, activation="relu"), 4, _WITH_BATCH_NORM),
-    "batch 32, tanh 2 x 128": Row(_SMALL_BATCH, 4, _WITH_BATCH_NORM),
+    "batch 32, ReLU 2 x 128": Row(replace(_SMALL_BATCH, activation="relu"), 3, _WITH_BATCH_NORM),
+    "batch 32, tanh 2 x 128": Row(_SMALL_BATCH, 3, _WITH_BATCH_NORM),
     "clean labels, tanh 512-256-128-64-32": Row(
         Task(widths=(512, 256, 128, 64, 32), label_noise=0.0, decay=True, epochs=15), 2, _WITH_BATCH_NORM
     ),
@@ -92,6 +92,9 @@ NOISY_METHODS = {
 }
 
 ABLATIONS = {
+    "none": METHODS["none"],
+    "threshold 0.01": Method(penalty={"threshold_fraction": 0.01}),
+    "defaults": METHODS["defaults"],
     "centering": Method(center=True),
     "step limit": Method(limit_steps=True),
     "both": replace(RECIPE, penalty=None),
@@ -99,11 +102,11 @@ ABLATIONS = {
     "BatchNorm": METHODS["BatchNorm"],
     "BatchNorm, step limit": Method(batch_norm=True, limit_steps=True),
 }
-_ABLATED = ("tanh x30, default init", "tanh x15, lr 0.01", "ReLU x30, default init", "ReLU 4 x 128, lr 0.1")
+_ABLATED = ("tanh x15, lr 0.01", "ReLU x30, default init", "ReLU 4 x 128, lr 0.1")
 
 PARTS = {
     "hard": (HARD, METHODS),
     "ordinary": (ORDINARY, METHODS),
     "noisy": ({_NOISY: HARD[_NOISY]}, NOISY_METHODS),
-    "ablation": ({name: HARD[name]._replace(seeds=4) for name in _ABLATED}, ABLATIONS),
+    "ablation": ({name: HARD[name]._replace(seeds=3) for name in _ABLATED}, ABLATIONS),
 }
