@@ -3,9 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 
 from ebr_lightning import defaults
 from ebr_lightning.centering.limit import StepLimit
@@ -57,14 +55,7 @@ class CenteringCallback(Callback):
         self._centered = state_dict["centered"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
-        receipt = trainer.callback_metrics.get(_CENTERED)
-        was_trained_here = receipt is not None and receipt.item() == _fingerprint(pl_module).item()
-        self._centered = was_trained_here or getattr(pl_module, _CENTERED, False)
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
-        # Spawned workers hand back only weights and metrics, and a second `fit` starts at step 0 again.
-        if self._centered and getattr(trainer.strategy, "_start_method", "popen") != "popen":
-            trainer.callback_metrics[_CENTERED] = _fingerprint(pl_module)
+        self._centered = getattr(pl_module, _CENTERED, False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         if self.step_limit is not None:
@@ -89,12 +80,6 @@ class CenteringCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_limits": []}
-
-
-def _fingerprint(module: LightningModule) -> Tensor:
-    return torch.tensor(
-        sum(sum(each.flatten()[:1].tolist()) for each in module.parameters()), dtype=torch.float32
-    )
 
 
 def _default_forward(module: LightningModule, batch: Any) -> object:

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from ebr_lightning import CenteringCallback, EBRCallback, EBRMixin, EvidenceRegularizer
+from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
 from tests.trainer.harness import SETTINGS, Net, assert_same_weights, loader, make_trainer, weights
 
 TIMEOUT = datetime.timedelta(seconds=60)
@@ -139,18 +139,6 @@ def test_fork(module_type, ddp, options, arguments):
 def test_only_one_rank_adds_the_penalty_by_hand():
     ours = on_two_ranks(OneRankTakesIt, DDPStrategy(start_method="fork", timeout=TIMEOUT))
     assert_same_weights(ours, by_hand(Halves))
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
-def test_a_second_forked_fit_does_not_center_trained_weights_again():
-    modules = Net(), Net()
-    for module, is_kept in zip(modules, (True, False), strict=True):
-        strategy = DDPStrategy(start_method="fork", timeout=TIMEOUT)
-        trainer = make_trainer(devices=2, strategy=strategy, callbacks=[CenteringCallback(step_limit=None)])
-        trainer.fit(module, BATCHES)
-        trainer.callbacks = trainer.callbacks if is_kept else []
-        trainer.fit(module, BATCHES)
-    assert_same_weights(*modules)
 
 
 def shard_and_count_collectives(rank, port):
