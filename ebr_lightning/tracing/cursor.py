@@ -100,12 +100,20 @@ class Cursor:
         setattr(output, self._mark, self.run)
         self._output = output.detach() if is_compiling() else output
 
+    def carry_mark(self, before: Tensor, after: Tensor) -> None:
+        """torch.compile forgets a tensor's attributes when an op such as `+=` returns it."""
+        run = getattr(before, self._mark, None)
+        if run is not None:
+            setattr(after, self._mark, run)
+
     def multiply(self, args: tuple) -> None:
         """A loop that comes back to the same bare weight matrix comes back to the same neurons."""
         run = self.run
         if self._output is None and not run.source.may_activate:
             return
-        for matrix in args:
+        for operand in args:
+            base = operand._base if isinstance(operand, Tensor) else None
+            matrix = base if base is not None and base.numel() == operand.numel() else operand  # a transpose
             if isinstance(matrix, nn.Parameter) and matrix.ndim == 2:
                 earlier = [ordinal for other, ordinal in run.matrices if other is matrix]
                 if earlier:

@@ -29,9 +29,7 @@ _PRODUCTS = {
     Tensor.matmul,
     Tensor.__matmul__,
     Tensor.mm,
-    Tensor.t,
 }
-_TRANSPOSE = Tensor.T.__get__  # type: ignore[attr-defined]
 
 # A compiled graph has its report built in, but torch.compile's "eager" backend runs it under the mode again.
 # These no-ops bracket what must not be reported twice. Other backends trace them away.
@@ -218,11 +216,14 @@ class _ActivationMode(TorchFunctionMode):
             return func(self._around(args[0]), *args[1:], **kwargs)
         elif func in _BACKWARD_FUNCTIONS or isinstance(func, HigherOrderOperator):
             return self.tracer._run_without_mode(func, args, kwargs)
-        elif func in _PRODUCTS or func == _TRANSPOSE:
+        elif func in _PRODUCTS:
             self.tracer._cursor.multiply(args)
         elif func is _BEGIN_REPORTED or func is _END_REPORTED:
             self.reported_depth += 1 if func is _BEGIN_REPORTED else -1
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if is_compiling() and args and isinstance(result, Tensor) and result is args[0]:
+            self.tracer._cursor.carry_mark(args[0], result)
+        return result
 
     def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from ebr_lightning import register_activation
-from tests.models.harness import Model, check, linears, overwritten_later
+from ebr_lightning import EvidenceRegularizer, register_activation
+from tests.models.harness import Model, check, gradients, linears, overwritten_later
+from tests.reference import assert_near
+from tests.trainer.harness import SETTINGS
 
 ACTIVATIONS = [
     *(
@@ -220,6 +222,22 @@ MODELS = {
 def test_architectures(name, size):
     model, shape = MODELS[name]()
     check(model, torch.randn(shape))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_compiling_after_an_eager_step_finds_the_same_layers(name):
+    model, shape = MODELS[name]()
+    x, results = torch.randn(shape), []
+    torch.compiler.reset()
+    with EvidenceRegularizer(model.eval(), **SETTINGS) as regularizer:
+        model.training = True  # its layers stay in eval mode, so that a pass changes no state
+        for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+            results.append(
+                (gradients(model, run(x).square().mean() + regularizer.penalty()), regularizer.summary())
+            )
+    (expected, eager_table), (actual, compiled_table) = results
+    assert compiled_table == eager_table
+    assert_near(actual, expected)
 
 
 def test_in_place_residual_block_through_triton(size):

@@ -67,3 +67,21 @@ def test_every_hidden_activation_is_penalized(build, variant, monkeypatch):
         assert_near(gradients(model, model(**batch).loss + regularizer.penalty()), expected)
     assert len(re.findall("strength 2", regularizer.summary())) == len(penalties) == count
     assert "skipped" not in regularizer.summary()
+
+
+@pytest.mark.parametrize("build", [resnet, distilbert])
+def test_compiling_changes_neither_the_layers_nor_the_gradients(build):
+    model, batch, *_ = build()
+    torch.compiler.reset()
+    results = []
+    for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        with EvidenceRegularizer(
+            model, **SETTINGS, mask=lambda batch: batch.get("attention_mask")
+        ) as regularizer:
+            regularizer.set_batch(batch)
+            results.append(
+                (gradients(model, run(**batch).loss + regularizer.penalty()), regularizer.summary())
+            )
+    (expected, eager_table), (actual, compiled_table) = results
+    assert compiled_table == eager_table
+    assert_near(actual, expected)
