@@ -102,3 +102,11 @@ def check_number(name: str, value: Any, allow_zero: bool = False) -> None:
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_format_version(owner: str, found: object, expected: int) -> None:
+    if found != expected:
+        raise ValueError(
+            f"The state of {owner} has format version {found!r}, and this release reads version {expected}. "
+            "Upgrade ebr-lightning."
+        )

@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from ebr_lightning import defaults
 from ebr_lightning.centering.limit import StepLimit
 from ebr_lightning.centering.start import center_hyperplanes
-from ebr_lightning.settings import check_number
+from ebr_lightning.monitors.batches import check_has_forward, default_inputs
+from ebr_lightning.settings import check_format_version, check_number
 from ebr_lightning.tracing import Layers
 from ebr_lightning.trainer.base import Callback
 
@@ -47,11 +48,7 @@ class CenteringCallback(Callback):
         return {"version": _STATE_VERSION, "centered": self._centered}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != _STATE_VERSION:
-            raise ValueError(
-                f"The checkpoint's CenteringCallback state has version {state_dict.get('version')!r}, "
-                f"and this release reads version {_STATE_VERSION}. Upgrade ebr-lightning."
-            )
+        check_format_version(type(self).__name__, state_dict.get("version"), _STATE_VERSION)
         self._centered = state_dict["centered"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
@@ -66,6 +63,8 @@ class CenteringCallback(Callback):
     ) -> None:
         # A checkpoint that was trained without this callback has no state, but it has taken steps.
         if not self._centered and trainer.global_step == 0:
+            if self.forward is None:
+                check_has_forward(pl_module, "give CenteringCallback `forward=lambda module, batch: ...`")
             forward = self.forward or _default_forward
             center_hyperplanes(pl_module, lambda: forward(pl_module, batch), self.layers)
         self._centered = True
@@ -83,11 +82,4 @@ class CenteringCallback(Callback):
 
 
 def _default_forward(module: LightningModule, batch: Any) -> object:
-    if type(module).forward.__qualname__ == "LightningModule.forward":
-        raise TypeError(
-            f"CenteringCallback must run the first batch, but {type(module).__name__} has no forward method. "
-            "Add one, or pass a function such as `forward=lambda module, batch: module.net(batch[0])`."
-        )
-    if isinstance(batch, Mapping):
-        return module(**batch)
-    return module(batch[0] if isinstance(batch, tuple | list) else batch)
+    return module(**batch) if isinstance(batch, Mapping) else module(default_inputs(batch))

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from ebr_lightning.monitors.history import TOTAL, History, Measurement
-from ebr_lightning.settings import check_choice, check_number
+from ebr_lightning.settings import check_choice, check_format_version, check_number
 from ebr_lightning.trainer.base import Callback
 
 FORMAT_VERSION = 1
@@ -68,11 +68,7 @@ class Monitor(Callback):
         return {"format_version": FORMAT_VERSION, "group": self.group, "history": self.history.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (version := state_dict.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"The state of {type(self).__name__} has format version {version!r}, "
-                f"and this release reads version {FORMAT_VERSION}. Upgrade ebr-lightning."
-            )
+        check_format_version(type(self).__name__, state_dict.get("format_version"), FORMAT_VERSION)
         self.history = History.from_state_dict(state_dict["history"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]

@@ -18,7 +18,7 @@ from ebr_lightning.regularizer.log import Call
 from ebr_lightning.regularizer.pooling import arrange, concatenate, sum_calls
 from ebr_lightning.regularizer.ranks import RankSum, is_distributed
 from ebr_lightning.regularizer.recorder import Recorder
-from ebr_lightning.settings import check_number
+from ebr_lightning.settings import check_format_version, check_number
 from ebr_lightning.tracing import HiddenTest, Node, Tap, Tracer
 
 FORMAT_VERSION = 1
@@ -193,16 +193,12 @@ class Engine:
             "No activation ran with gradients since the last penalty or backward pass, so there is nothing "
             "to regularize. Call the model as model(x), outside no_grad; declare a custom activation with "
             "register_activation; checkpoint compiled code with use_reentrant=False; "
-            " return None from a training_step to skip a batch.\n" + self.catalogue.summary()
+            "return None from a training_step to skip a batch.\n" + self.catalogue.summary()
         )
 
 
 def check_format(state: Mapping[str, Any]) -> None:
-    if state.get("format_version") != FORMAT_VERSION:
-        raise ValueError(
-            f"This state has format version {state.get('format_version')!r}, and this release of "
-            f"ebr-lightning reads version {FORMAT_VERSION}. Upgrade ebr-lightning."
-        )
+    check_format_version("the evidence regularizer", state.get("format_version"), FORMAT_VERSION)
 
 
 def _count_rows(chosen: list[tuple[Spec, Call]]) -> dict[Spec, int]:

@@ -97,6 +97,8 @@ class Catalogue:
     def find_missed(self, sources: Sequence[tuple[Tap, Node | None]], calls: Sequence[Call]) -> list[str]:
         """New layers whose activation shows in the graph though the tracer did not see it."""
         new = {tap for tap, _ in sources} - self._checked_sources
+        if not new:
+            return []
         quiet = {
             tap for tap in new - {call.site.source for call in calls} if tap.selected and tap.is_trainable()
         }
