@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Rule, Rules, penalty_from_sums, rule_table, signed_sums
-from ebr_lightning.settings import Settings, check_choice
+from ebr_lightning._core.checks import check_choice
+from ebr_lightning.settings import Settings
 
 EvidenceKind = Literal["tanh", "sigmoid", "softsign", "hardtanh", "radial"]
 

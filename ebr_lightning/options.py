@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from ebr_kernels import Backend
-from ebr_lightning.settings import Settings, check_choice
+from ebr_lightning._core.checks import check_choice
+from ebr_lightning.settings import Settings
 from ebr_lightning.tracing import Layers, Masks
 
 

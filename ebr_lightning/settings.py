@@ -1,13 +1,12 @@
 """The settings of the penalty itself, checked in one place for every interface."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any, get_args
 
 from ebr_kernels import Mode, Rule
 from ebr_lightning import defaults
+from ebr_lightning._core.checks import check_choice, check_number
 
 _THRESHOLD_RULES = ("threshold", "threshold_fraction", "num_classes", "class_counts")
 
@@ -88,25 +87,3 @@ class Settings:
         if self.class_counts is not None:
             return _SHARE_OF_CLASS * float(min(self.class_counts)) / float(sum(self.class_counts))
         return self.threshold_fraction or defaults.THRESHOLD_FRACTION
-
-
-def check_number(name: str, value: Any, allow_zero: bool = False) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float | Real):
-        raise TypeError(f"{name} must be a number, not the {type(value).__name__} {value!r}.")
-    if not (0 < float(value) < math.inf or (allow_zero and value == 0)):
-        raise ValueError(
-            f"{name} must be finite and {'0 or more' if allow_zero else 'above 0'}, not {value}."
-        )
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_format_version(owner: str, found: object, expected: int) -> None:
-    if found != expected:
-        raise ValueError(
-            f"The state of {owner} has format version {found!r}, and this release reads version {expected}. "
-            "Upgrade ebr-lightning."
-        )

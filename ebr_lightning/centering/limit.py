@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ebr_lightning import defaults
-from ebr_lightning.settings import check_number
+from ebr_lightning._core.checks import check_number
 
 # Layers whose weight has one row a neuron.
 HyperplaneLayer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ebr_lightning import defaults
+from ebr_lightning._core.pause import paused
 from ebr_lightning.centering.limit import HyperplaneLayer, check_unsharded
-from ebr_lightning.tracing import HiddenTest, Kind, Layers, Listener, Site, Tap, Tracer, paused
+from ebr_lightning.tracing import HiddenTest, Kind, Layers, Listener, Site, Tap, Tracer
 
 # Fewer rows give a spread so uncertain that dividing by it can blow a neuron up.
 _MIN_ROWS = 8

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parameter import is_lazy
 
-from ebr_lightning.tracing import paused
+from ebr_lightning._core.pause import paused
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -11,13 +11,15 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.patching import patched
+from ebr_lightning._core.pause import is_paused
 from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.isolation import unwrapped
 from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
 from ebr_lightning.geometry.probes import check_count
-from ebr_lightning.settings import check_number
-from ebr_lightning.tracing import Tap, graph_of
-from ebr_lightning.trainer.injection import PenaltyCallback, wrapped
+from ebr_lightning.trainer.injection import PenaltyCallback
 
 _SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 
@@ -126,7 +128,7 @@ class PassCallback(GeometryCallback):
                 if watched != self._watched:  # After unfreezing, a child may no longer be the whole model.
                     self._watched, self._has_found_pass, self._has_seen_loss = watched, False, False
                 for module in modules:
-                    stack.enter_context(wrapped(module, "forward", functools.partial(self._watch, module)))
+                    stack.enter_context(patched(module, "forward", functools.partial(self._watch, module)))
             yield
         if self._has_seen_loss and not self._has_found_pass:
             raise RuntimeError(
@@ -172,7 +174,7 @@ class PassCallback(GeometryCallback):
     def _watch(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # In manual optimization a step's losses may all belong to other networks.
         self._has_found_pass |= self._manual is not None
-        if self._passes is None or self._is_in_pass or Tap.paused or not torch.is_grad_enabled():
+        if self._passes is None or self._is_in_pass or is_paused() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         batch = Batch(args, kwargs, None, None, Batch.of((args, kwargs)).samples)
         self._is_in_pass = True

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.graph import graph_of
 from ebr_lightning.geometry.callback import GeometryCallback, PassCallback
 from ebr_lightning.geometry.damped import curvature_penalty
 from ebr_lightning.geometry.divergences import distillation_kl, perturbation_kl
@@ -16,7 +17,6 @@ from ebr_lightning.geometry.kfac import kfac_norm_penalty, pooled_kfac_norm
 from ebr_lightning.geometry.pac_bayes import pac_bayes_penalty
 from ebr_lightning.geometry.passes import ForwardPass
 from ebr_lightning.geometry.trace import fisher_trace_penalty
-from ebr_lightning.tracing import graph_of
 
 
 class FisherTraceCallback(PassCallback):

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_number
 from ebr_lightning.fisher.layer import total, widened
 from ebr_lightning.geometry.divergences import log_probabilities
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.plain_norms import PlainNorms
 from ebr_lightning.geometry.probes import check_count, random_signs
-from ebr_lightning.settings import check_number
 
 
 @penalty_function

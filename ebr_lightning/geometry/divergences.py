@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.pause import paused
 from ebr_lightning.fisher import LIKELIHOODS
 from ebr_lightning.fisher.batch import logits_of
 from ebr_lightning.fisher.isolation import isolated, unwrapped
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import random_signs
-from ebr_lightning.settings import check_number
-from ebr_lightning.tracing import paused
 
 
 @penalty_function

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_number
 from ebr_lightning.fisher.layer import find_rule, total, widened
 from ebr_lightning.fisher.rules import Affine
 from ebr_lightning.geometry.passes import own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import directions
-from ebr_lightning.settings import check_number
 
 
 @penalty_function

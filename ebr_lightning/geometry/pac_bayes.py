@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_number
 from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.batch import logits_of
 from ebr_lightning.fisher.isolation import isolated, refuse_batch_statistics, unwrapped
 from ebr_lightning.fisher.layer import total, widened
 from ebr_lightning.geometry.passes import unnoticed
 from ebr_lightning.geometry.probes import check_count
-from ebr_lightning.settings import check_number
 
 
 class Certificate(NamedTuple):

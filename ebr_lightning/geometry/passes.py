@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.pause import paused
 from ebr_lightning.fisher import Batch, FisherOptions, Layer, Recording
 from ebr_lightning.fisher.batch import logits_of
 from ebr_lightning.fisher.forward import for_likelihood
 from ebr_lightning.fisher.isolation import scratch_state, unwrapped
-from ebr_lightning.tracing import graph_of, paused
 
 P = ParamSpec("P")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ebr_lightning._core.checks import check_number
 from ebr_lightning.fisher import LIKELIHOODS
 from ebr_lightning.geometry.passes import ForwardPass
-from ebr_lightning.settings import check_number
 
 # Every backward pass keeps its graph until the loss's own.
 MAX_EXACT_PASSES = 128

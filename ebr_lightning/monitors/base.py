@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from ebr_lightning._core.checks import check_choice, check_format_version, check_number
 from ebr_lightning.monitors.history import TOTAL, History, Measurement
-from ebr_lightning.settings import check_choice, check_format_version, check_number
 from ebr_lightning.trainer.base import Callback
 
 FORMAT_VERSION = 1

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from ebr_lightning import defaults
+from ebr_lightning._core.patching import Patch, patched
 from ebr_lightning.monitors.base import Monitor
 from ebr_lightning.monitors.diagnosis import HEADINGS, Diagnosis
 from ebr_lightning.monitors.history import TOTAL, Measurement
@@ -108,24 +109,11 @@ class HealthMonitor(Monitor):
         return self._probe
 
 
-@contextlib.contextmanager
-def _running_inside(
-    owner: object, name: str, context: Callable[[], contextlib.AbstractContextManager]
-) -> Iterator[None]:
+def _running_inside(owner: object, name: str, context: Callable[[], Any]) -> Patch:
     """Runs each call of a method inside `context()`."""
-    attributes, method = vars(owner), getattr(owner, name)
-    before = attributes.get(name)
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with context():
             return method(*args, **kwargs)
 
-    attributes[name] = wrapper
-    try:
-        yield
-    finally:
-        # After an exception, a callback that wrapped the method earlier may have restored it already.
-        if attributes.get(name) is wrapper:
-            del attributes[name]
-            if before is not None:
-                attributes[name] = before
+    return patched(owner, name, wrapper)

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.graph import graph_of
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.engine import Engine
-from ebr_lightning.tracing import graph_of
 
 
 class EvidenceRegularizer:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ebr_lightning import defaults
+from ebr_lightning._core.checks import check_number
 from ebr_lightning.fisher.isolation import copies_of_weights, scratch_state, unwrapped
 from ebr_lightning.monitors.batches import check_has_forward, copied, default_inputs
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.probe import Probe
 from ebr_lightning.report.write import write_report
-from ebr_lightning.settings import check_number
 from ebr_lightning.tracing import Layers, Masks
 
 

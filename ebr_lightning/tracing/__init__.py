@@ -4,7 +4,7 @@ from ebr_lightning.tracing.activations import Kind, register_activation
 from ebr_lightning.tracing.cursor import Site
 from ebr_lightning.tracing.graph import HiddenTest, Node, graph_of, in_backward, node_of
 from ebr_lightning.tracing.selection import Layers, Masks
-from ebr_lightning.tracing.taps import Tap, paused
+from ebr_lightning.tracing.taps import Tap
 from ebr_lightning.tracing.tracer import Listener, Tracer
 
 __all__ = [
@@ -20,6 +20,5 @@ __all__ = [
     "graph_of",
     "in_backward",
     "node_of",
-    "paused",
     "register_activation",
 ]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ebr_kernels import EVIDENCE_KINDS, Activation, Squash
+from ebr_lightning._core.checks import check_choice
 from ebr_lightning.functional import EvidenceKind
-from ebr_lightning.settings import check_choice
 
 
 class Kind(NamedTuple):

@@ -4,13 +4,12 @@ They are instance attributes and not hooks, as `torch.compile` guards on the for
 before hooks were added would skip them.
 """
 
-import contextlib
 import copy
 import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,20 +33,8 @@ _WRAPPED = {
 }
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Hides the forward passes inside from every regularizer and monitor."""
-    before, Tap.paused = Tap.paused, True
-    try:
-        yield
-    finally:
-        Tap.paused = before
-
-
 class Tap:
     """One module's stand-in. A *source* is a module with parameters of its own, such as a `Linear`."""
-
-    paused = False
 
     def __init__(self, tracer: "Tracer", lineage: Lineage) -> None:
         self.tracer = tracer

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from ebr_lightning._core.pause import is_paused
 from ebr_lightning.tracing.activations import FUNCTIONS, Kind
 from ebr_lightning.tracing.cursor import Cursor, Site, region
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
@@ -133,7 +134,7 @@ class Tracer:
 
     def run(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs a tapped module."""
-        if Tap.paused or self._inside_activation:
+        if is_paused() or self._inside_activation:
             return tap.inner(*args, **kwargs)
         run = self._cursor.start(tap) if tap.is_source else None
         is_host = tap.may_activate or tap.kind is not None
@@ -210,7 +211,7 @@ class _ActivationMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in FUNCTIONS:
-            if not (Tap.paused or self.tracer._inside_activation or self.reported_depth):
+            if not (is_paused() or self.tracer._inside_activation or self.reported_depth):
                 return self.tracer._report(FUNCTIONS[func](*args, **kwargs), func, args, kwargs)
         elif func is checkpoint:  # only torch.compile routes it through here
             return func(self._around(args[0]), *args[1:], **kwargs)

@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.graph import graph_of
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.engine import Engine, check_format
-from ebr_lightning.tracing import Node, graph_of
+from ebr_lightning.tracing import Node
 from ebr_lightning.trainer.injection import PenaltyCallback
 
 

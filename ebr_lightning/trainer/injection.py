@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.patching import patched
 from ebr_lightning.trainer.base import Callback
 from ebr_lightning.trainer.manual import ManualOptimization
 
@@ -74,7 +75,7 @@ class PenaltyCallback(Callback):
         self._has_logged = False
         strategy = trainer.strategy
         for name, wrapper in (("training_step", self._run_step), ("backward", self._run_backward)):
-            self._undo.enter_context(wrapped(strategy, name, functools.partial(wrapper, trainer)))
+            self._undo.enter_context(patched(strategy, name, functools.partial(wrapper, trainer)))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         # Wrappers come off in the reverse of the order in which they went on.
@@ -118,7 +119,7 @@ class PenaltyCallback(Callback):
                     with self._manual_step(trainer, batch):
                         return step(*args, **kwargs)
 
-            unpatch.enter_context(wrapped(module, "training_step", training_step))
+            unpatch.enter_context(patched(module, "training_step", training_step))
             return strategy_step(*args, **kwargs)
 
     def _add_to_output(self, trainer: Trainer, batch: Any, output: Any) -> Any:
@@ -151,18 +152,3 @@ class PenaltyCallback(Callback):
                 self._manual.check_not_accumulating(loss)
                 loss = loss + penalty
             return backward(loss, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Routes calls of a method through `wrapper(method, ...)`."""
-    attributes = vars(owner)
-    before = attributes.get(name)
-    attributes[name] = functools.partial(wrapper, getattr(owner, name))
-    try:
-        yield
-    finally:
-        if before is None:
-            del attributes[name]
-        else:
-            attributes[name] = before

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ebr_lightning.tracing import graph_of
+from ebr_lightning._core.graph import graph_of
 
 _BY_HAND = "add the penalty to the loss yourself, as EBRMixin's self.ebr_penalty() lets you"
 

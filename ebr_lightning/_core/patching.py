@@ -1,0 +1,103 @@
+"""Routes the calls of one object's method through a wrapper, and undoes that."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+
+class Patch:
+    """A stand-in for `owner.name`, set as an instance attribute. Subclasses define `__call__`.
+
+    Patches of one method come off in any order. `remove` may be repeated, which is how a removal that
+    Ctrl-C cut short is finished. A copy or a pickle of the owner has the plain method.
+    """
+
+    is_on = False
+    """False once removed. Someone may still hold the stand-in, which must then only call `inner`."""
+    _is_buried = False
+    _replaced: Callable[..., Any] | None = None
+
+    def __init__(self, owner: object, name: str) -> None:
+        self.owner, self._name = owner, name
+        self.inner: Callable[..., Any] = getattr(owner, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner(*args, **kwargs)
+
+    def install(self) -> None:
+        attributes = self.owner.__dict__
+        current = attributes.get(self._name)
+        if current is None or not (self._is_buried or self in _stack(current)):
+            self._replaced, self.inner = current, getattr(self.owner, self._name)
+            # torch.compile guards on a callable object's identity but on a method's code, which identical
+            # blocks share.
+            attributes[self._name] = self.__call__
+        self.is_on = True
+
+    def remove(self) -> None:
+        was_on, self.is_on = self.is_on, False
+        attributes = self.owner.__dict__
+        top = attributes.get(self._name)
+        if getattr(top, "__self__", None) is not self:
+            for above in _stack(top):
+                if getattr(above._replaced, "__self__", None) is self:
+                    above.inner, above._replaced = self.inner, self._replaced
+                    return
+            # Another library has wrapped the stand-in. Wrapping that in turn would call in a circle.
+            self._is_buried = top is not None and (was_on or self._is_buried)
+        elif self._replaced is None:
+            del attributes[self._name]
+        else:
+            attributes[self._name] = self._replaced
+
+    def __enter__(self) -> Self:
+        self.install()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        clone = object.__new__(type(self))
+        clone.inner = clone._replaced = copy.deepcopy(self._plain_method(), memo)
+        return clone
+
+    def __reduce__(self) -> tuple:
+        """Unpickles as the plain method, so that the file loads where this library is not installed."""
+        return functools.partial, (self._plain_method(),)
+
+    def _plain_method(self) -> Callable[..., Any]:
+        return self._replaced or functools.partial(getattr(type(self.owner), self._name), self.owner)
+
+
+class _Wrapped(Patch):
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        super().__init__(owner, name)
+        self._wrapper = wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.inner, *args, **kwargs) if self.is_on else self.inner(*args, **kwargs)
+
+
+def patched(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """A context in which `owner.name(...)` runs `wrapper(method, ...)`."""
+    return _Wrapped(owner, name, wrapper)
+
+
+def is_replaced(owner: object, name: str) -> bool:
+    """Whether anything but a `Patch` stands in for the class's method."""
+    method = vars(owner).get(name)
+    patches = _stack(method)
+    method = patches[-1]._replaced if patches else method
+    plain = getattr(type(owner), name, None)
+    return method is not None and getattr(method, "__func__", getattr(method, "func", None)) is not plain
+
+
+def _stack(method: object) -> list[Patch]:
+    """The patches that a call of `method` passes through, outermost first."""
+    patches = []
+    while isinstance(patch := getattr(method, "__self__", None), Patch):
+        patches.append(patch)
+        method = patch._replaced
+    return patches
