@@ -6,10 +6,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from ebr_lightning import defaults
+from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
 from ebr_lightning._core.checks import check_format_version, check_number
 from ebr_lightning.centering.limit import StepLimit
 from ebr_lightning.centering.start import center_hyperplanes
-from ebr_lightning.monitors.batches import check_has_forward, default_inputs
 from ebr_lightning.tracing import Layers
 from ebr_lightning.trainer.base import Callback
 
@@ -82,4 +82,4 @@ class CenteringCallback(Callback):
 
 
 def _default_forward(module: LightningModule, batch: Any) -> object:
-    return module(**batch) if isinstance(batch, Mapping) else module(default_inputs(batch))
+    return run_on(module, batch if isinstance(batch, Mapping) else (default_inputs(batch),))

@@ -1,6 +1,5 @@
 """Keeps one optimizer step from throwing a hyperplane out of its data. Opt-in, as it rewrites weights."""
 
-import sys
 from typing import Self
 
 import torch
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 
 from ebr_lightning import defaults
 from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.isolation import check_unsharded
 
 # Layers whose weight has one row a neuron.
 HyperplaneLayer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -70,17 +70,6 @@ class StepLimit:
             for now, before in pairs:
                 now.lerp_(before, undone.to(now.dtype).view(-1, *[1] * (now.ndim - 1)))
         self._before = []
-
-
-def check_unsharded(model: nn.Module) -> None:
-    # Importing FSDP takes a second, and a model can be sharded only once someone has.
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    tensors = sys.modules.get("torch.distributed.tensor")
-    has_wrapper = fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in model.modules())
-    if has_wrapper or (tensors and any(isinstance(each, tensors.DTensor) for each in model.parameters())):
-        raise TypeError(
-            "Centering and the step limit need whole weights, but this model is sharded. Use DDP."
-        )
 
 
 def _row_lengths(tensor: Tensor) -> Tensor:

@@ -11,8 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ebr_lightning import defaults
+from ebr_lightning._core.isolation import isolated, unwrapped
 from ebr_lightning._core.pause import paused
-from ebr_lightning.centering.limit import HyperplaneLayer, check_unsharded
+from ebr_lightning._core.ranks import is_distributed
+from ebr_lightning.centering.limit import HyperplaneLayer
 from ebr_lightning.tracing import HiddenTest, Kind, Layers, Listener, Site, Tap, Tracer
 
 # Fewer rows give a spread so uncertain that dividing by it can blow a neuron up.
@@ -40,26 +42,29 @@ def center_hyperplanes(
     Returns:
         The names of the layers that were moved.
     """
-    check_unsharded(model)
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        model = model.module
+    model = unwrapped(model)
     run = functools.partial(model, forward) if isinstance(forward, Tensor) else forward
     if not callable(run):
         raise TypeError(
             "forward must be a tensor or a function such as `lambda: model(**batch)`, "
             f"not a {type(run).__name__}."
         )
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        with _dry_run(model):
+    with torch.no_grad():
+        with isolated(model, rewrites_weights=True):
             sites = _find_sites(model, run, layers)
         moved = [parameter for module in sites for parameter in module.parameters()]
-        with _dry_run(model), _restored_on_error(moved), paused(), contextlib.ExitStack() as hooks:
+        with (
+            isolated(model, rewrites_weights=True),
+            _restored_on_error(moved),
+            paused(),
+            contextlib.ExitStack() as hooks,
+        ):
             pending = dict(sites)
             for module in sites:
                 _orthogonalize(module)
                 hooks.enter_context(module.register_forward_hook(functools.partial(_center, pending)))
             run()
-        if sync_ranks and dist.is_available() and dist.is_initialized():
+        if sync_ranks and is_distributed():
             for parameter in model.parameters():
                 if parameter.requires_grad:
                     dist.broadcast(parameter, src=0)
@@ -135,7 +140,6 @@ def _orthogonalize(layer: HyperplaneLayer) -> None:
     basis, triangle = torch.linalg.qr(matrix.T if is_wide else matrix)
     basis = basis * torch.where(triangle.diagonal() < 0, -1, 1)
     layer.weight.copy_((basis.T if is_wide else basis).reshape(layer.weight.shape))
-    torch.clear_autocast_cache()
 
 
 def _center(pending: dict[Any, Site], layer: Any, inputs: object, z: Tensor) -> Tensor:
@@ -159,7 +163,6 @@ def _center(pending: dict[Any, Site], layer: Any, inputs: object, z: Tensor) -> 
     scale = torch.where(varies, target_spread / spread, 1)
     layer.weight.mul_(scale.view(-1, *[1] * (layer.weight.ndim - 1)))
     layer.bias.copy_((layer.bias - mean) * scale + target_mean)
-    torch.clear_autocast_cache()
     return z.copy_(((neurons_last - mean) * scale + target_mean).movedim(-1, axis))
 
 
@@ -172,19 +175,6 @@ def _target(kind: Kind) -> tuple[float, float]:
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-@contextlib.contextmanager
-def _dry_run(model: nn.Module) -> Iterator[None]:
-    """Keeps a forward pass from changing running statistics or using up random numbers."""
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        for buffer, before in buffers:
-            buffer.copy_(before)
 
 
 @contextlib.contextmanager

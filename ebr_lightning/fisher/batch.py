@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ebr_lightning._core.batches import arguments_for
+from ebr_lightning._core.private import BatchNorm, tree_leaves, tree_map_only
 from ebr_lightning.fisher.likelihoods import IGNORED_TARGET
 
 
@@ -23,15 +24,23 @@ class Batch:
     samples: int
 
     @classmethod
-    def of(cls, inputs: Any, targets: Tensor | None = None, mask: Tensor | None = None) -> Self:
-        """A mapping is passed to the model as keyword arguments, a tuple or list as positional ones."""
-        kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
-        args = () if kwargs else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    def of(
+        cls, model: nn.Module, inputs: Any, targets: Tensor | None = None, mask: Tensor | None = None
+    ) -> Self:
+        """`inputs` is a tensor, a tuple of positional arguments or a mapping of keyword arguments."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"The first argument must be the model, a torch.nn.Module; got {type(model).__name__}."
+            )
+        return cls.of_call(*arguments_for(model, inputs), targets, mask)
+
+    @classmethod
+    def of_call(
+        cls, args: tuple, kwargs: dict[str, Any], targets: Tensor | None = None, mask: Tensor | None = None
+    ) -> Self:
         sizes = [len(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
         if not sizes:
-            raise TypeError(
-                f"inputs must be a batched tensor, or a tuple or dict with one; got {type(inputs)}."
-            )
+            raise TypeError("inputs must be a batched tensor, or a tuple or dict with one.")
         # Keyword arguments come in any order, and one of size 1 may be broadcast.
         samples = sizes[0] if args else next((size for size in sizes if size != 1), 1)
         for name, tensor in {"targets": targets, "mask": mask}.items():
@@ -118,3 +127,12 @@ def logits_of(returned: Any) -> Tensor:
             f"{type(returned).__name__}. Wrap it in a module that picks the output."
         )
     return logits
+
+
+def refuse_batch_statistics(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm) and module.running_mean is None:
+            raise ValueError(
+                f"Layer {name!r} always normalises by the batch's statistics (track_running_stats=False), "
+                "so a sample has no output or gradient of its own."
+            )

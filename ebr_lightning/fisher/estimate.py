@@ -6,12 +6,19 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.isolation import (
+    awaits_first_call,
+    in_eval_mode,
+    isolated,
+    unfused_recurrence,
+    unwrapped,
+)
+from ebr_lightning._core.pause import paused
 from ebr_lightning.fisher import onednn
-from ebr_lightning.fisher.batch import Batch
+from ebr_lightning.fisher.batch import Batch, refuse_batch_statistics
 from ebr_lightning.fisher.diagonal import Diagonal, Trace
 from ebr_lightning.fisher.forward import Forward, forward_passes
 from ebr_lightning.fisher.full import Full
-from ebr_lightning.fisher.isolation import awaits_first_call, isolated, refuse_batch_statistics, unwrapped
 from ebr_lightning.fisher.kfac import Kfac
 from ebr_lightning.fisher.likelihoods import IGNORED_TARGET, LIKELIHOODS, Likelihood
 from ebr_lightning.fisher.options import FisherOptions
@@ -22,10 +29,6 @@ STRUCTURES: dict[str, type[Structure]] = {"kfac": Kfac, "diagonal": Diagonal, "f
 
 def fisher_sums(model: nn.Module, batch: Batch, options: FisherOptions, seed: int) -> dict[str, Tensor]:
     """Sums over one batch. Those of other batches and ranks are added key by key."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"The first argument must be the model, a torch.nn.Module; got {type(model).__name__}."
-        )
     model = unwrapped(model)
     if any(map(awaits_first_call, model.modules())):
         raise ValueError("The model has lazy layers with no weights yet. Run it on a batch first.")
@@ -36,7 +39,15 @@ def fisher_sums(model: nn.Module, batch: Batch, options: FisherOptions, seed: in
     if options.fisher_type == "empirical" and batch.targets is None and "labels" not in batch.kwargs:
         raise ValueError("fisher_type='empirical' needs targets.")
     structure = STRUCTURES[options.structure](model, options)
-    with isolated(model, trained.device, seed, options.dropout), onednn.preferred(model):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        paused(),
+        isolated(model, seed=seed),
+        in_eval_mode(model, options.dropout),
+        unfused_recurrence(model),
+        onednn.preferred(model),
+    ):
         for forward in forward_passes(model, _without_ignored_samples(batch, options), options):
             recording = forward.recording
             with torch.no_grad(), torch.autocast(trained.device.type, enabled=False):

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_number
 from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.isolation import unwrapped
 from ebr_lightning._core.patching import patched
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning.fisher import Batch
-from ebr_lightning.fisher.isolation import unwrapped
 from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
 from ebr_lightning.geometry.probes import check_count
 from ebr_lightning.trainer.injection import PenaltyCallback
@@ -176,7 +176,7 @@ class PassCallback(GeometryCallback):
         self._has_found_pass |= self._manual is not None
         if self._passes is None or self._is_in_pass or is_paused() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        batch = Batch(args, kwargs, None, None, Batch.of((args, kwargs)).samples)
+        batch = Batch.of_call(args, kwargs)
         self._is_in_pass = True
         try:
             # A model that is one layer is recorded by hooks on itself, which only a fresh call runs.

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.pause import paused
 from ebr_lightning.fisher import LIKELIHOODS
 from ebr_lightning.fisher.batch import logits_of
-from ebr_lightning.fisher.isolation import isolated, unwrapped
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import random_signs
 
@@ -60,7 +60,7 @@ def distillation_kl(
     check_number("temperature", temperature)
     forward, teacher = pass_of(model, inputs), unwrapped(teacher)
     batch = cast(forward.inputs(), next(teacher.parameters(), forward.parameters[0]).dtype)
-    with isolated(teacher, forward.device, seed=0, dropout=False), torch.no_grad(), paused():
+    with isolated(teacher, seed=0), in_eval_mode(teacher), torch.no_grad(), paused():
         logits = logits_of(teacher(*batch.args, **batch.kwargs))
     if logits.shape != forward.logits.shape:
         raise ValueError(

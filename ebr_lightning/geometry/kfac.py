@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ebr_lightning._core.ranks import is_distributed, summed_over_ranks
 from ebr_lightning.fisher.kfac import Kfac
 from ebr_lightning.fisher.recording import FROZEN
 from ebr_lightning.fisher.structure import of_kind
@@ -20,7 +20,6 @@ from ebr_lightning.geometry.passes import (
     unnoticed,
 )
 from ebr_lightning.geometry.probes import directions
-from ebr_lightning.regularizer.ranks import is_distributed, with_gradient_of
 
 _USE_THE_TRACE = "Use fisher_trace_penalty, which covers any model."
 
@@ -76,7 +75,7 @@ def pooled_kfac_norm(
             for key, term in factors.items():
                 sums[key] = sums[key] + term if key in sums else term
         if sync_ranks and is_distributed():
-            sums = _over_ranks(sums, device)
+            sums = summed_over_ranks(sums)
         return _frobenius_norm(sums) if passes else None
 
 
@@ -112,27 +111,6 @@ def _factors(
         recording, (recording.backward(each, create_graph=True) for each in columns), forward.batch.masks
     )
     return structure.sums | {"samples": outputs.new_full((), len(outputs))}
-
-
-def _over_ranks(sums: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """Ranks may have run different layers, so they first agree on the keys."""
-    reports: list = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, {key: (term.shape, term.dtype) for key, term in sums.items()})
-    layout = {key: value for report in reports for key, value in report.items()}
-    if not layout:
-        return {}
-    dtype = layout["samples"][1]
-    terms = [
-        sums[key].flatten().to(dtype)
-        if key in sums
-        else torch.zeros(shape.numel(), dtype=dtype, device=device)
-        for key, (shape, _) in layout.items()
-    ]
-    local = torch.cat(terms)
-    pooled = local.detach().clone()
-    dist.all_reduce(pooled)
-    parts = with_gradient_of(local, pooled).split([len(term) for term in terms])
-    return {key: part.view(layout[key][0]) for key, part in zip(layout, parts, strict=True)}
 
 
 def _frobenius_norm(sums: Mapping[str, Tensor]) -> Tensor:

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.isolation import check_unsharded, in_eval_mode, isolated, unwrapped
 from ebr_lightning.fisher import Batch
-from ebr_lightning.fisher.batch import logits_of
-from ebr_lightning.fisher.isolation import isolated, refuse_batch_statistics, unwrapped
+from ebr_lightning.fisher.batch import logits_of, refuse_batch_statistics
 from ebr_lightning.fisher.layer import total, widened
 from ebr_lightning.geometry.passes import unnoticed
 from ebr_lightning.geometry.probes import check_count
@@ -88,7 +88,7 @@ def pac_bayes_bound(
     _check(spread, epsilon)
     check_count("draws", draws)
     check_count("batch_size", batch_size)
-    model, data = unwrapped(model), Batch.of(inputs, targets)
+    model, data = unwrapped(model), Batch.of(model, inputs, targets)
     if targets.ndim != 1 or targets.is_floating_point() or not len(targets):
         raise ValueError(
             f"targets must hold one class index a sample, not {targets.dtype} {tuple(targets.shape)}."
@@ -117,6 +117,7 @@ def _gap(kl: Any, samples: int, lam: float, epsilon: float) -> Any:
 
 
 def _kl(model: nn.Module, prior: Mapping[str, Tensor], spread: float) -> Tensor:
+    check_unsharded(model)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not weights:
         raise ValueError("No parameter of the model requires a gradient, so none would get noise.")
@@ -148,7 +149,7 @@ def _noisy_error(
     """The mean of `draws` independent numbers in [0, 1], each an unbiased estimate of the empirical risk."""
     device = next(model.parameters()).device
     mistakes = torch.zeros((), dtype=torch.long, device=device)
-    with isolated(model, device, seed, dropout=False), torch.no_grad():
+    with isolated(model, seed=seed), in_eval_mode(model), torch.no_grad():
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         for _ in range(draws):
             batch = data.take(torch.randint(data.samples, (batch_size,)).tolist()).map(lambda t: t.to(device))

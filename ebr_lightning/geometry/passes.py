@@ -7,15 +7,23 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.isolation import (
+    check_unsharded,
+    own_random_numbers,
+    random_states,
+    scratch_state,
+    uncompiled,
+    unfused_attention,
+    unfused_recurrence,
+    unwrapped,
+)
 from ebr_lightning._core.pause import paused
+from ebr_lightning._core.private import BatchNorm
 from ebr_lightning.fisher import Batch, FisherOptions, Layer, Recording
 from ebr_lightning.fisher.batch import logits_of
 from ebr_lightning.fisher.forward import for_likelihood
-from ebr_lightning.fisher.isolation import scratch_state, unwrapped
 
 P = ParamSpec("P")
 
@@ -39,7 +47,8 @@ class ForwardPass:
 
     def __init__(self, model: nn.Module, inputs: Any, call: Callable[..., Any] | None = None) -> None:
         self.model = unwrapped(model)
-        self.batch = inputs if isinstance(inputs, Batch) else Batch.of(inputs)
+        check_unsharded(self.model)
+        self.batch = inputs if isinstance(inputs, Batch) else Batch.of(model, inputs)
         if not self.batch.samples:
             raise ValueError("The batch is empty.")
         self.device = next(self.model.parameters(), self.batch.tensors[0]).device
@@ -47,7 +56,7 @@ class ForwardPass:
         # What a repeat starts from, as the pass may change all three.
         self._inputs = self.batch.map(torch.clone)
         self._buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
-        self._random_states = _random_states(self.device)
+        self._random_states = random_states([self.device])
         # Told of more samples, it would expand position embeddings, and this may be the real training pass.
         self.recording = Recording(self.model, samples=1)
         # Differentiating what DDP returns would set off its reduction, so the outputs are taken inside it.
@@ -90,12 +99,12 @@ class ForwardPass:
 
     def uses_batch_statistics(self) -> bool:
         """Whether a sample's outputs depend on the other samples."""
-        norms = (module for module in self.model.modules() if isinstance(module, _BatchNorm))
+        norms = (module for module in self.model.modules() if isinstance(module, BatchNorm))
         return any(norm.training or norm.running_mean is None for norm in norms)
 
     def separates_samples(self) -> bool:
         """Whether the rows of each of `layers` are the samples, in order."""
-        with self._same_random_numbers():
+        with own_random_numbers(self._random_states):
             return self.recording.separates_samples(self.batch.tensors)
 
     def without_padding(self, values: Tensor) -> Tensor:
@@ -116,20 +125,10 @@ class ForwardPass:
         with (
             unnoticed(self.model, replacements),
             twice_differentiable(self.model),
-            self._same_random_numbers(),
+            own_random_numbers(self._random_states),
             torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS),
         ):
             return logits_of(self._call(*batch.args, **batch.kwargs))
-
-    @contextlib.contextmanager
-    def _same_random_numbers(self) -> Iterator[None]:
-        """Inside, the global generators are as this pass found them. Afterwards they are as before."""
-        now = _random_states(self.device)
-        _set_random_states(self._random_states)
-        try:
-            yield
-        finally:
-            _set_random_states(now)
 
 
 def penalty_function(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
@@ -148,15 +147,12 @@ def penalty_function(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 def pass_of(model: nn.Module, inputs: Any) -> ForwardPass:
     """`inputs` if it is a pass already, otherwise a new one that leaves no mark on the model."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"The first argument must be the model, a torch.nn.Module; got {type(model).__name__}."
-        )
+    batch = inputs.batch if isinstance(inputs, ForwardPass) else Batch.of(model, inputs)
     model = unwrapped(model)
     if not isinstance(inputs, ForwardPass):
         no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS)
         with unnoticed(model), no_checkpoints:
-            inputs = ForwardPass(model, Batch.of(inputs).map(torch.clone))
+            inputs = ForwardPass(model, batch.map(torch.clone))
     elif inputs.model is not model:
         raise ValueError("This ForwardPass ran another model.")
     if not inputs.parameters:
@@ -169,26 +165,15 @@ def pass_of(model: nn.Module, inputs: Any) -> ForwardPass:
 @contextlib.contextmanager
 def unnoticed(model: nn.Module, replacements: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
     """Hides the model from regularizers and monitors, and gives it `replacements` and scratch buffers."""
-    was_caching = torch.is_autocast_cache_enabled()
-    try:
-        # A cast cached here, perhaps without a graph, would be taken up by the surrounding step.
-        torch.set_autocast_cache_enabled(False)
-        with scratch_state(model, replacements), paused():
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(was_caching)
+    with scratch_state(model, replacements), paused():
+        yield
 
 
 @contextlib.contextmanager
 def twice_differentiable(model: nn.Module | None = None) -> Iterator[None]:
     """Turns off what has no second derivative: compiled code, fused attention and cuDNN's RNNs."""
-    with (
-        torch.compiler.set_stance("force_eager"),
-        sdpa_kernel(SDPBackend.MATH),
-        contextlib.ExitStack() as stack,
-    ):
-        if model is not None and any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+    recurrence = contextlib.nullcontext() if model is None else unfused_recurrence(model)
+    with uncompiled(), unfused_attention(), recurrence:
         yield
 
 
@@ -206,18 +191,3 @@ def cast(batch: Batch, dtype: torch.dtype) -> Batch:
 @functools.cache
 def options_of(likelihood: Any, class_dim: int | None) -> FisherOptions:
     return FisherOptions(likelihood=likelihood, class_dim=class_dim)
-
-
-def _random_states(device: torch.device) -> dict[torch.device, Tensor]:
-    states = {torch.device("cpu"): torch.get_rng_state()}
-    if device.type != "cpu":
-        states[device] = torch.get_device_module(device).get_rng_state(device)
-    return states
-
-
-def _set_random_states(states: Mapping[torch.device, Tensor]) -> None:
-    for device, state in states.items():
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)

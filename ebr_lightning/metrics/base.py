@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
+
+from ebr_lightning._core.ranks import check_same_shape, summed_over_ranks
 
 
 class AdditiveMetric(Metric):
@@ -35,7 +36,7 @@ class AdditiveMetric(Metric):
         """Add all of `terms` or, on an error, none. The tensors are taken over: do not use them again."""
         for name, term in terms.items():
             if name in self.sums:
-                _require_same_shape(name, self.sums[name].shape, term.shape)
+                check_same_shape(name, self.sums[name].shape, term.shape)
         # The new term takes the total, as the old sum may be part of a saved state.
         self.sums = dict(self.sums)
         for name, term in terms.items():
@@ -83,26 +84,13 @@ class AdditiveMetric(Metric):
 
     def _sync_dist(self, dist_sync_fn: Callable = gather_all_tensors, process_group: Any = None) -> None:
         group = process_group or self.process_group
-        device = next((value.device for value in self.sums.values()), self.device)
-        layouts: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(layouts, {name: (s.shape, s.dtype) for name, s in self.sums.items()}, group)
-        union: dict[str, tuple[torch.Size, torch.dtype]] = {}
-        for layout in layouts:
-            for name, (shape, dtype) in layout.items():
-                known_shape, known_dtype = union.get(name, (shape, dtype))
-                _require_same_shape(name, known_shape, shape)
-                union[name] = shape, torch.promote_types(known_dtype, dtype)
-        reduced = {}
-        for name, (shape, dtype) in union.items():
-            total = torch.zeros(shape, dtype=dtype, device=device)
-            if name in self.sums:
-                total.copy_(self.sums[name])
-            if dist_sync_fn is gather_all_tensors:
-                dist.all_reduce(total, group=group)  # Gathering would hold a copy for every rank.
-            else:
-                total = torch.stack(dist_sync_fn(total, group=group)).sum(0)
-            reduced[name] = total
-        self.sums = reduced
+
+        def by_gathering(local: Tensor) -> Tensor:
+            return torch.stack(dist_sync_fn(local, group=group)).sum(0)
+
+        # Gathering holds a copy for every rank, so it is only for a function that the user chose.
+        is_default = dist_sync_fn is gather_all_tensors
+        self.sums = summed_over_ranks(self.sums, group, None if is_default else by_gathering)
 
     def _apply(self, fn: Callable, *args: Any, **kwargs: Any) -> Self:
         super()._apply(fn, *args, **kwargs)
@@ -122,11 +110,3 @@ class AdditiveMetric(Metric):
                 {key.removeprefix(start): state_dict.pop(key).to(self.device) for key in keys}
             )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-def _require_same_shape(name: str, known: torch.Size, new: torch.Size) -> None:
-    if known != new:
-        raise ValueError(
-            f"The sum {name!r} has shape {tuple(known)}, but new data gives it shape {tuple(new)}. "
-            "Use one metric for each model or layer, or call reset() in between."
-        )

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.fisher import Batch, FisherOptions, diagonal_factors, fisher_norms, fisher_sums, left_out
 from ebr_lightning.fisher.recording import FROZEN
 from ebr_lightning.metrics.base import AdditiveMetric
@@ -48,9 +49,9 @@ class FisherInformation(AdditiveMetric):
             targets: Labels for fisher_type="empirical", aligned with the outputs; -100 is ignored.
             mask: (samples, positions), zero at padding. By default the inputs' `attention_mask`.
         """
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        rank = dist.get_rank() if is_distributed() else 0
         seed = hash((self.options.seed, rank, self.update_count)) % 2**63
-        sums = fisher_sums(model, Batch.of(inputs, targets, mask), self.options, seed)
+        sums = fisher_sums(model, Batch.of(model, inputs, targets, mask), self.options, seed)
         self.accumulate(sums)
         new = {
             name: why for name, why in left_out(sums).items() if why != FROZEN and name not in self._warned_of

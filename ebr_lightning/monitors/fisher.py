@@ -8,11 +8,11 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.batches import check_has_forward, copied, default_inputs, default_targets
+from ebr_lightning._core.isolation import awaits_first_call, unwrapped
 from ebr_lightning._core.pause import paused
-from ebr_lightning.fisher.isolation import awaits_first_call, unwrapped
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.monitors.base import Monitor
-from ebr_lightning.monitors.batches import check_has_forward, copied, default_inputs, default_targets
 from ebr_lightning.monitors.history import TOTAL, Measurement
 
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ebr_kernels import Squash
 from ebr_kernels.statistics import neuron_statistics
+from ebr_lightning._core.isolation import uncompiled
 from ebr_lightning.metrics import neurons
 from ebr_lightning.metrics.base import AdditiveMetric
 from ebr_lightning.monitors.diagnosis import Diagnosis, LayerHealth
@@ -71,7 +72,7 @@ class Probe(Listener):
             yield
             return
         # One eager batch now and then costs far less than compiling the model a second time.
-        with torch.compiler.set_stance("force_eager"), self._tracer:
+        with uncompiled(), self._tracer:
             yield
 
     @contextlib.contextmanager

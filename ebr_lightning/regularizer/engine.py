@@ -12,12 +12,13 @@ from torch._C import DisableTorchFunction
 
 from ebr_kernels import Rules, penalty_from_sums, rule_table
 from ebr_lightning._core.checks import check_format_version, check_number
+from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.checks import check_batch_size, check_masks
 from ebr_lightning.regularizer.layers import Catalogue, Spec
 from ebr_lightning.regularizer.log import Call
 from ebr_lightning.regularizer.pooling import arrange, concatenate, sum_calls
-from ebr_lightning.regularizer.ranks import RankSum, is_distributed
+from ebr_lightning.regularizer.ranks import RankSum
 from ebr_lightning.regularizer.recorder import Recorder
 from ebr_lightning.tracing import HiddenTest, Node, Tap, Tracer
 

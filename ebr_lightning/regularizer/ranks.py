@@ -7,12 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ebr_lightning._core.ranks import gathered, with_gradient_of
 from ebr_lightning.regularizer.layers import Spec
 from ebr_lightning.regularizer.pooling import arrange
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class RankSum:
@@ -59,10 +56,8 @@ class RankSum:
         return with_gradient_of(local, self._all_reduce(local, has_news=False)[0]), total_rows
 
     def _agree(self, rows: dict[Spec, int], sources: set[str], candidates: list[Spec]) -> dict[Spec, int]:
-        reports: list = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, (rows, sources, candidates))
         total: Counter[Spec] = Counter()
-        for their_rows, their_sources, their_candidates in reports:
+        for their_rows, their_sources, their_candidates in gathered((rows, sources, candidates)):
             total.update(their_rows)
             self._unseen_sources -= their_sources
             self.order = list(dict.fromkeys([*self.order, *their_rows, *their_candidates]))
@@ -75,8 +70,3 @@ class RankSum:
         buffer = torch.cat([local.detach(), local.new_full((3, 1), has_news)], 1)
         dist.all_reduce(buffer)
         return buffer[:, :-1], buffer[0, -1]
-
-
-def with_gradient_of(local: Tensor, total: Tensor) -> Tensor:
-    # Data parallelism averages the ranks' gradients, and these must add up.
-    return torch.add(total, local - local.detach(), alpha=dist.get_world_size())

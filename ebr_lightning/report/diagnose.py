@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ebr_lightning import defaults
+from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
 from ebr_lightning._core.checks import check_number
-from ebr_lightning.fisher.isolation import copies_of_weights, scratch_state, unwrapped
-from ebr_lightning.monitors.batches import check_has_forward, copied, default_inputs
+from ebr_lightning._core.isolation import in_eval_mode, isolated, scratch_state, unwrapped
+from ebr_lightning._core.private import BatchNorm
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.probe import Probe
 from ebr_lightning.report.write import write_report
@@ -59,7 +59,7 @@ def diagnose(
     check_has_forward(model, "pass the network inside it")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
     probe = Probe(model, layers, mask, threshold_fraction, sync_ranks=False)
-    with _evaluating(model, device):
+    with _evaluating(model):
         for index, batch in enumerate(itertools.islice(dataloader, max_batches)):
             batch = move_data_to_device(batch, device)
             if not index:
@@ -69,9 +69,9 @@ def diagnose(
                     _bare_graph(model),
                     probe.watching(batch, survey=True),
                 ):
-                    _run(model, inputs(batch))
+                    run_on(model, inputs(batch))
             with probe.watching(batch):
-                _run(model, inputs(batch))
+                run_on(model, inputs(batch))
     diagnosis = probe.diagnosis()
     if diagnosis is None or not diagnosis.layers:
         raise ValueError("Nothing was measured: the dataloader is empty, all is masked, or no layer ran.")
@@ -80,14 +80,6 @@ def diagnose(
     if report is not None:
         write_report(report, diagnosis)
     return diagnosis
-
-
-def _run(model: nn.Module, inputs: Any) -> None:
-    arguments = copied(inputs)
-    if isinstance(arguments, dict):
-        model(**arguments)
-    else:
-        model(*arguments if isinstance(arguments, tuple | list) else [arguments])
 
 
 @contextlib.contextmanager
@@ -103,25 +95,17 @@ def _bare_graph(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(scratch_state(model, copies_of_weights(model)))
-        # A loader draws its seed from the global generator.
-        stack.enter_context(
-            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-        )
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    # The loader runs inside too, as it draws its seed from the global generator.
+    with torch.no_grad(), isolated(model), in_eval_mode(model), contextlib.ExitStack() as stack:
         for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
-            if isinstance(module, _BatchNorm) and _has_no_statistics_yet(module):
-                stack.callback(setattr, module, "track_running_stats", module.track_running_stats)
+            if isinstance(module, BatchNorm) and _has_no_statistics_yet(module):
                 module.track_running_stats = False
                 stack.enter_context(module.register_forward_pre_hook(_use_batch_statistics))
         yield
 
 
-def _has_no_statistics_yet(norm: _BatchNorm) -> bool:
+def _has_no_statistics_yet(norm: BatchNorm) -> bool:
     """In eval mode such a layer would not normalise, and a sound new network would look broken."""
     mean, variance = norm.running_mean, norm.running_var
     if mean is None or variance is None or nn.parameter.is_lazy(mean) or isinstance(norm, nn.SyncBatchNorm):

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.isolation import uncompiled
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.engine import Engine, check_format
 from ebr_lightning.tracing import Node
@@ -94,7 +95,7 @@ class EBRCallback(PenaltyCallback):
     def around_backward(self) -> Iterator[None]:
         assert self._engine is not None
         # The first step is never compiled, so that its autograd graph shows which activations are hidden.
-        eager = torch.compiler.set_stance("force_eager") if self._is_first_step else contextlib.nullcontext()
+        eager = uncompiled() if self._is_first_step else contextlib.nullcontext()
         with eager, self._engine.attached():
             yield
 
