@@ -20,7 +20,7 @@ from benchmarks import peers
 from benchmarks.plots import plot_added_time
 from benchmarks.tables import publish
 from benchmarks.timing import added, common_arguments, environment, interleaved, replayable, rounds_within
-from ebr_kernels import Activation, activate_with_sums, penalty_from_sums, rule_table
+from ebr_kernels import Activation, Part, Pool, activate_with_sums, pooled_penalty
 from ebr_lightning import Options, evidence_penalty
 
 ACTIVATIONS: dict[str, Any] = {
@@ -80,13 +80,13 @@ def parse_case(text: str) -> Case:
 def contenders(case: Case, device: torch.device) -> dict[str, Callable[[Tensor], tuple[Tensor, ...]]]:
     dim, activate = case.neuron_dim, ACTIVATIONS[case.activation]
     rule = Options(**peers.OPTIONS).rule(bounded=True, radial=False, neurons=case.shape[dim])
-    rules = rule_table([rule], [case.shape[dim]], torch.float32, device)
+    pool = Pool([rule], [case.shape[dim]], [Part(0, dim, None)])
 
     def ours(z: Tensor) -> tuple[Tensor, ...]:
         if activate is None:
             return (evidence_penalty(z, neuron_dim=dim, **peers.OPTIONS),)
         y, sums = activate_with_sums(z, dim, Activation(case.activation))
-        return y, penalty_from_sums(sums, rules)[0]
+        return y, pooled_penalty(pool, [sums])[0]
 
     def eager(z: Tensor) -> tuple[Tensor, ...]:
         if activate is None:

@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.tables import publish
-from ebr_kernels import Activation, Rules, Squash
+from ebr_kernels import Activation, Squash
 from ebr_kernels.fused import launch
 from ebr_kernels.spec import Job
 
@@ -116,7 +116,7 @@ def report(arch: int, quick: bool) -> list[dict[str, object]]:
         for name, z, job, masked in cases(quick):
             forward_and_backward(z, job, masked)
             names += [f"{name}, forward", f"{name}, backward"]
-        launch.penalty(torch.empty(3, 10), Rules(torch.empty(6, 10), False, False), 1.0)
+        launch.penalty(torch.empty(3, 10), torch.empty(6, 10), 1.0)
     return [
         {"kernel": name, **inspect(compiled), "compile_seconds": round(seconds, 2)}
         for name, (compiled, seconds) in zip([*names, "penalty"], kernels, strict=True)

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Rule, Rules, penalty_from_sums, rule_table, signed_sums
+from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Part, Pool, Rule, pooled_penalty, signed_sums
 from ebr_lightning._core.checks import check_choice
 from ebr_lightning.settings import Settings
 
@@ -44,12 +44,13 @@ def evidence_penalty(
         mode=mode,
         revive=revive,
     )
-    sums = _checked_sums(z, neuron_dim, mask, backend, evidence)
-    rule = settings.rule(bounded=evidence != "tanh", radial=evidence == "radial", neurons=sums.shape[1])
-    # Strength travels as a scalar, so that a caller's schedule reuses one table.
-    build = _table if torch.compiler.is_compiling() else _cached_table
-    table = build(Rule(1.0, *rule[1:]), sums.shape[1], sums.dtype, sums.device)
-    return penalty_from_sums(sums, table, rule.strength, backend)[0]
+    rows = _checked_rows(z, neuron_dim, mask, backend, evidence)
+    width = z.shape[neuron_dim]
+    rule = settings.rule(bounded=evidence != "tanh", radial=evidence == "radial", neurons=width)
+    # Strength travels as the scale, so that a caller's schedule reuses one pool.
+    build = _pool if torch.compiler.is_compiling() else _cached_pool
+    pool = build(Rule(1.0, *rule[1:]), width, neuron_dim, evidence)
+    return pooled_penalty(pool, [z], [rows], rule.strength, backend=backend)[0]
 
 
 def evidence_sums(
@@ -69,7 +70,8 @@ def evidence_sums(
         backend: "auto" takes Triton for CUDA tensors other than float64, and PyTorch elsewhere.
         evidence: The activation that follows `z`. Use "tanh" for unbounded ones too, such as ReLU.
     """
-    positive, negative, _ = _checked_sums(z, neuron_dim, mask, backend, evidence)
+    rows = _checked_rows(z, neuron_dim, mask, backend, evidence)
+    positive, negative, _ = signed_sums(z, neuron_dim, EVIDENCE_KINDS[evidence], rows, backend)
     return positive, negative
 
 
@@ -107,7 +109,9 @@ def check_pre_activations(z: Tensor, neuron_dim: int) -> None:
         raise ValueError(f"A tensor of shape {tuple(z.shape)} has no neurons along neuron_dim={neuron_dim}.")
 
 
-def _checked_sums(z: Tensor, neuron_dim: int, mask: Tensor | None, backend: Backend, evidence: str) -> Tensor:
+def _checked_rows(
+    z: Tensor, neuron_dim: int, mask: Tensor | None, backend: Backend, evidence: str
+) -> Tensor | None:
     check_pre_activations(z, neuron_dim)
     check_choice("backend", backend, get_args(Backend))
     check_choice("evidence", evidence, list(EVIDENCE_KINDS))
@@ -117,12 +121,11 @@ def _checked_sums(z: Tensor, neuron_dim: int, mask: Tensor | None, backend: Back
             f"A mask of shape {tuple(mask.shape)} does not fit pre-activations of shape {tuple(z.shape)}. "
             f"It needs their shape without axis {neuron_dim}, which holds the neurons."
         )
-    return signed_sums(z, neuron_dim, EVIDENCE_KINDS[evidence], rows, backend)
+    return rows
 
 
-def _table(rule: Rule, neurons: int, dtype: torch.dtype, device: torch.device) -> Rules:
-    return rule_table([rule], [neurons], dtype, device)
+def _pool(rule: Rule, width: int, neuron_dim: int, evidence: str) -> Pool:
+    return Pool([rule], [width], [Part(0, neuron_dim, EVIDENCE_KINDS[evidence])])
 
 
-# A table first built in inference mode could not be saved for backward later.
-_cached_table = functools.lru_cache(maxsize=256)(torch.inference_mode(False)(_table))
+_cached_pool = functools.lru_cache(maxsize=256)(_pool)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
-from ebr_kernels import Rules, penalty_from_sums, rule_table
+from ebr_kernels import Part, Pool, pooled_penalty
 from ebr_lightning._core.checks import check_format_version, check_number
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.options import Options
@@ -113,8 +113,10 @@ class Engine:
                 self.catalogue.check_found_any()
             if not specs:
                 return sums.sum()
-            table = _rule_table(tuple(specs), sums.dtype, sums.device)
-            value, self.shortfall = penalty_from_sums(sums, table, scale, self.options.backend)
+            pool = _pool_of(tuple(specs))
+            value, self.shortfall = pooled_penalty(
+                pool, sums.split(pool.widths, 1), scale=scale, backend=self.options.backend
+            )
             if value.requires_grad:
                 self._recorder.guard_backward(value, hosts)
             return value
@@ -210,5 +212,6 @@ def _count_rows(chosen: list[tuple[Spec, Call]]) -> dict[Spec, int]:
 
 
 @functools.lru_cache(maxsize=32)
-def _rule_table(specs: tuple[Spec, ...], dtype: torch.dtype, device: torch.device) -> Rules:
-    return rule_table([spec.rule for spec in specs], [spec.width for spec in specs], dtype, device)
+def _pool_of(specs: tuple[Spec, ...]) -> Pool:
+    parts = [Part(layer, 1, None) for layer in range(len(specs))]
+    return Pool([spec.rule for spec in specs], [spec.width for spec in specs], parts)

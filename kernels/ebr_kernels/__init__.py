@@ -1,20 +1,27 @@
-"""Kernels and autograd operations for evidence-based regularization. Triton is imported on first use."""
+"""Kernels and autograd operations for evidence-based regularization. A compiler is imported on first use."""
 
+from ebr_kernels.backends import backend_name, worth_fusing
 from ebr_kernels.inplace import activate_in_place_with_sums
-from ebr_kernels.ops import activate_with_sums, penalty_from_sums, rule_table, signed_sums
-from ebr_kernels.spec import EVIDENCE_KINDS, Activation, Backend, Mode, Rule, Rules, Squash
+from ebr_kernels.ops import activate_with_sums, signed_sums
+from ebr_kernels.penalty import pooled_penalty
+from ebr_kernels.pool import Part, Pool
+from ebr_kernels.spec import EVIDENCE_KINDS, Activation, Backend, Mode, Rule, Squash
+from ebr_kernels.statistics import neuron_statistics
 
 __all__ = [
     "EVIDENCE_KINDS",
     "Activation",
     "Backend",
     "Mode",
+    "Part",
+    "Pool",
     "Rule",
-    "Rules",
     "Squash",
     "activate_in_place_with_sums",
     "activate_with_sums",
-    "penalty_from_sums",
-    "rule_table",
+    "backend_name",
+    "neuron_statistics",
+    "pooled_penalty",
     "signed_sums",
+    "worth_fusing",
 ]

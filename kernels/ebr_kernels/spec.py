@@ -1,14 +1,15 @@
-"""Plain descriptions of what to compute, shared by both backends."""
+"""Plain descriptions of what to compute, shared by all back ends."""
 
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-Backend = Literal["auto", "triton", "torch"]
+Backend = Literal["auto", "numba", "triton", "torch"]
 Mode = Literal["softmin", "min"]
-
-SOFTMIN_SHARPNESS = 0.95
-"""The paper's softmin weighs each slack `v` by `exp(-SOFTMIN_SHARPNESS * v / threshold)`."""
+ActivationName = Literal[
+    "tanh", "sigmoid", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "elu", "celu", "selu", "mish",
+    "hardswish", "relu6", "softplus", "softsign", "hardtanh", "hardsigmoid",
+]  # fmt: skip
 
 
 class Squash(NamedTuple):
@@ -28,16 +29,20 @@ EVIDENCE_KINDS = {
     "radial": Squash("identity"),
 }
 
+_BOUNDED = {name: EVIDENCE_KINDS[name] for name in ("sigmoid", "softsign", "hardtanh")}
+_BOUNDED["hardsigmoid"] = Squash("clamp", 1 / 3)
+
 
 class Activation(NamedTuple):
     """An activation that the kernels can compute in the same pass as the evidence."""
 
-    name: Literal["tanh", "sigmoid", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu"]
-    negative_slope: float = 0.0
+    name: ActivationName
+    parameter: float = 0.0
+    """The slope of leaky_relu, the alpha of elu and celu, or the beta of softplus."""
 
     @property
     def squash(self) -> Squash:
-        return EVIDENCE_KINDS["sigmoid" if self.name == "sigmoid" else "tanh"]
+        return _BOUNDED.get(self.name, EVIDENCE_KINDS["tanh"])
 
     @property
     def saves_output(self) -> bool:
@@ -56,6 +61,14 @@ class Job(NamedTuple):
     def saves_output(self) -> bool:
         return self.activation is not None and self.activation.saves_output
 
+    @property
+    def activation_name(self) -> str:
+        return "none" if self.activation is None else self.activation.name
+
+    def broadcast(self, mask: Tensor | None) -> Tensor | None:
+        """A mask of rows, with an axis of size 1 for the neurons."""
+        return None if mask is None else mask.unsqueeze(self.neuron_dim)
+
 
 class Rule(NamedTuple):
     """What is asked of one neuron.
@@ -69,12 +82,3 @@ class Rule(NamedTuple):
     softmin: bool
     revive: bool
     two_sided: bool
-
-
-class Rules(NamedTuple):
-    """The rules of all neurons. The flags spare the twin the steps that no neuron needs."""
-
-    table: Tensor
-    """A row a field of `Rule`, and a column a neuron."""
-    has_hard_min: bool
-    has_one_sided: bool

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ebr_kernels import Activation, Rule, activate_with_sums, penalty_from_sums, rule_table
+from ebr_kernels import Activation, Part, Pool, Rule, activate_with_sums, pooled_penalty
 from tests.reference import DEVICE, assert_near, reference_penalty
 
 ACTIVATIONS = {
@@ -15,18 +15,30 @@ ACTIVATIONS = {
     Activation("gelu"): F.gelu,
     Activation("gelu_tanh"): functools.partial(F.gelu, approximate="tanh"),
     Activation("silu"): F.silu,
+    Activation("elu", 0.7): functools.partial(F.elu, alpha=0.7),
+    Activation("celu", 1.3): functools.partial(F.celu, alpha=1.3),
+    Activation("selu"): F.selu,
+    Activation("mish"): F.mish,
+    Activation("hardswish"): F.hardswish,
+    Activation("relu6"): F.relu6,
+    Activation("softplus", 2.0): functools.partial(F.softplus, beta=2.0),
+    Activation("softsign"): F.softsign,
+    Activation("hardtanh"): F.hardtanh,
+    Activation("hardsigmoid"): F.hardsigmoid,
 }
+BOUNDED = {name: name for name in ("sigmoid", "softsign", "hardtanh")}
+BOUNDED["hardsigmoid"] = lambda z: F.hardtanh(z / 3)
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.name)
 
 
 def fused(z, activation, backend, dim=-1, mask=None):
     y, sums = activate_with_sums(z, dim, activation, mask, backend)
-    rules = rule_table([Rule(30.0, 0.0, 0.2, True, True, True)], [sums.shape[1]], sums.dtype, sums.device)
-    return y, penalty_from_sums(sums, rules, backend=backend)[0]
+    pool = Pool([Rule(30.0, 0.0, 0.2, True, True, True)], [sums.shape[1]], [Part(0, dim, None)])
+    return y, pooled_penalty(pool, [sums], backend=backend)[0]
 
 
 def unfused(z, activation, dim=-1, mask=None):
-    evidence = "sigmoid" if activation.name == "sigmoid" else "tanh"
+    evidence = BOUNDED.get(activation.name, "tanh")
     options = {
         "strength": 30.0,
         "threshold_fraction": 0.2,
@@ -68,8 +80,10 @@ def test_gradient_of_loss_plus_penalty(activation, dtype, shape, dim, masked, ba
 @each_activation
 def test_differentiating_twice(activation, backend):
     z = torch.randn(20, 5, device=DEVICE, requires_grad=True)
+    # PyTorch cannot differentiate its own hardsigmoid twice.
+    function = (lambda z: F.relu6(z + 3) / 6) if activation.name == "hardsigmoid" else ACTIVATIONS[activation]
     results = []
-    for y, penalty in (fused(z, activation, backend), unfused(z, activation)):
+    for y, penalty in (fused(z, activation, backend), (function(z), unfused(z, activation)[1])):
         (first,) = torch.autograd.grad(y.square().sum() + penalty, z, create_graph=True)
         results.append(torch.autograd.grad(first.square().sum(), z)[0])
     assert_near(*results)

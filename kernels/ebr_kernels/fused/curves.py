@@ -1,118 +1,106 @@
-"""Elementwise float32 maths: the activations, the evidence curves, and their derivatives."""
+"""Triton's float32 primitives, and `ebr_kernels.maths` bound to them."""
+
+from types import ModuleType
+from typing import Any
 
 import triton
 import triton.language as tl
 
-SQRT_HALF = tl.constexpr(0.7071067811865476)
-NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
-GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 sqrt(2 / pi)
-GELU_CUBIC = tl.constexpr(0.07135481627260025)  # 0.044715 GELU_LINEAR
+from ebr_kernels.maths import bind
+
+
+@triton.jit
+def where(condition: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where(condition, x, y)
+
+
+@triton.jit
+def absolute(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
+def at_least(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def at_most(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = 1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))
+    return tl.where(tl.abs(x) < 0.25, x + x * x * series, tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    # The second term puts back what rounding the sum lost.
+    total = 1 + x
+    return tl.log(total) + (x - (total - 1)) / total
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(x)
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # The exponential form cancels near zero, where the Taylor series is exact to rounding.
+    square = x * x
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    return tl.where(square < 0.09, x + x * square * series, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def hardware_tanh(x: tl.tensor) -> tl.tensor:
+    # One instruction with 11 good bits, as many as a 16-bit float holds.
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+def _bound(tanh: Any) -> Any:
+    ops = ModuleType("ops")
+    vars(ops).update(where=where, abs=absolute, at_least=at_least, at_most=at_most, exp=exp, expm1=expm1)
+    vars(ops).update(log1p=log1p, sigmoid=sigmoid, normal_cdf=normal_cdf, tanh=tanh)
+    # Triton looks up the names in annotations, and its interpreter looks for `tl`.
+    return bind(ops, triton.jit, tl.constexpr, Tensor=tl.tensor, str=tl.constexpr, tl=tl)
+
+
+maths, half_maths = _bound(tanh), _bound(hardware_tanh)
 
 
 @triton.jit
 def positive_part(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def tanh(x: tl.tensor, HARDWARE_TANH: tl.constexpr) -> tl.tensor:
-    if HARDWARE_TANH:
-        # One instruction with 11 good bits, as many as a 16-bit float holds.
-        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-    else:
-        # The exponential form cancels near zero, where the Taylor series is exact to rounding.
-        square = x * x
-        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
-        result = tl.where(square < 0.09, x + x * square * series, 2 * tl.sigmoid(2 * x) - 1)
-    return result
+    return at_least(x, 0.0)
 
 
 @triton.jit
 def activate(
-    z: tl.tensor, negative_slope: tl.tensor, NAME: tl.constexpr, HARDWARE_TANH: tl.constexpr
+    z: tl.tensor, parameter: tl.tensor, NAME: tl.constexpr, HARDWARE_TANH: tl.constexpr
 ) -> tl.tensor:
-    if NAME == "tanh":
-        y = tanh(z, HARDWARE_TANH)
-    elif NAME == "sigmoid":
-        y = tl.sigmoid(z)
-    elif NAME == "relu":
-        y = positive_part(z)
-    elif NAME == "leaky_relu":
-        y = tl.where(z > 0, z, z * negative_slope)
-    else:
-        y = z * gate(z, NAME)
-    return y
-
-
-@triton.jit
-def gate(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """GELU and SiLU are `z * gate(z)`."""
-    if NAME == "gelu":
-        value = 0.5 + 0.5 * tl.erf(z * SQRT_HALF)
-    elif NAME == "gelu_tanh":
-        value = tl.sigmoid(z * (z * z * GELU_CUBIC + GELU_LINEAR))
-    else:
-        value = tl.sigmoid(z)
-    return value
-
-
-@triton.jit
-def through_activation(
-    grad: tl.tensor, saved: tl.tensor, negative_slope: tl.tensor, NAME: tl.constexpr
-) -> tl.tensor:
-    """`grad` times the derivative. `saved` is the output for tanh and sigmoid, else the input."""
-    if NAME == "tanh":
-        grad *= 1 - saved * saved
-    elif NAME == "sigmoid":
-        grad *= saved * (1 - saved)
-    elif NAME == "relu":
-        grad = tl.where(saved <= 0, 0.0, grad)
-    elif NAME == "leaky_relu":
-        grad = tl.where(saved > 0, grad, grad * negative_slope)
-    else:
-        value = gate(saved, NAME)
-        if NAME == "gelu":
-            gate_slope = tl.exp(-0.5 * saved * saved) * NORMAL_PEAK
-        elif NAME == "gelu_tanh":
-            gate_slope = value * (1 - value) * (3 * saved * saved * GELU_CUBIC + GELU_LINEAR)
-        else:
-            gate_slope = value * (1 - value)
-        grad *= value + saved * gate_slope
-    return grad
+    return half_maths.activate(z, parameter, NAME) if HARDWARE_TANH else maths.activate(z, parameter, NAME)
 
 
 @triton.jit
 def evidence_of(
-    saved: tl.tensor,
-    gain: tl.tensor,
-    center: tl.tensor,
-    CURVE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    HARDWARE_TANH: tl.constexpr,
-) -> tl.tensor:
-    if ACTIVATION == "tanh":
-        evidence = saved
-    elif ACTIVATION == "sigmoid":
-        evidence = 2 * saved - 1
-    elif ACTIVATION != "none":
-        evidence = tanh(saved, HARDWARE_TANH)
+    saved: tl.tensor, gain: tl.tensor, center: tl.tensor,
+    CURVE: tl.constexpr, ACTIVATION: tl.constexpr, HARDWARE_TANH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if HARDWARE_TANH:
+        evidence = half_maths.evidence_of(saved, gain, center, CURVE, ACTIVATION)
     else:
-        evidence = (saved - center) * gain
-        if CURVE == "tanh":
-            evidence = tanh(evidence, HARDWARE_TANH)
-        elif CURVE == "softsign":
-            evidence /= 1 + tl.abs(evidence)
-        elif CURVE == "clamp":
-            evidence = tl.clamp(evidence, -1.0, 1.0, propagate_nan=tl.PropagateNan.ALL)
+        evidence = maths.evidence_of(saved, gain, center, CURVE, ACTIVATION)
     return evidence
-
-
-@triton.jit
-def through_curve(grad: tl.tensor, evidence: tl.tensor, CURVE: tl.constexpr) -> tl.tensor:
-    if CURVE == "tanh":
-        grad *= 1 - evidence * evidence
-    elif CURVE == "softsign":
-        grad *= (1 - tl.abs(evidence)) * (1 - tl.abs(evidence))
-    elif CURVE == "clamp":
-        grad = tl.where(tl.abs(evidence) >= 1, 0.0, grad)
-    return grad

@@ -1,4 +1,4 @@
-"""Launchers with the signatures of `ebr_kernels.twin`.
+"""Launchers with the signatures of `ebr_kernels.reference`.
 
 Every buffer is allocated per call, so streams and CUDA graphs share nothing, and nothing waits for the GPU.
 """
@@ -13,8 +13,9 @@ from torch import Tensor
 from ebr_kernels.fused.layout import MAX_REGISTERS, Plan, addressable, plan_for
 from ebr_kernels.fused.penalty import penalty_from_sums
 from ebr_kernels.fused.sums import sums_backward, sums_forward
-from ebr_kernels.spec import Job, Rules
+from ebr_kernels.spec import Job
 
+FUSE_FROM = 2**21
 INTERPRETED: bool = triton.knobs.runtime.interpret
 COMPILE_OPTIONS = {"enable_fp_fusion": True, **({} if torch.version.hip else {"maxnreg": MAX_REGISTERS})}
 
@@ -39,11 +40,11 @@ def backward(
     return grad_z
 
 
-def penalty(sums: Tensor, rules: Rules, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     value, shortfall, gradient = sums.new_empty(()), sums.new_empty(()), sums.new_empty(sums.shape)
     arguments = (
         sums.contiguous(),
-        rules.table,
+        rules,
         value,
         shortfall,
         gradient,
@@ -52,6 +53,12 @@ def penalty(sums: Tensor, rules: Rules, scale: float) -> tuple[Tensor, Tensor, T
     )
     start(penalty_from_sums, (1,), *arguments, BLOCK=1024, num_warps=16)
     return value, shortfall, gradient
+
+
+def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> Tensor:
+    from ebr_kernels.fused.statistics import statistics
+
+    return statistics(x, mask, job, limit)
 
 
 def start(kernel: Any, grid: tuple[int], first: Tensor, *arguments: object, **constants: object) -> None:

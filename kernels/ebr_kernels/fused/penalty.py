@@ -2,11 +2,8 @@
 
 import triton.language as tl
 
-from ebr_kernels.fused.curves import positive_part
+from ebr_kernels.fused.curves import maths
 from ebr_kernels.fused.tiles import kernel
-from ebr_kernels.spec import SOFTMIN_SHARPNESS
-
-SHARPNESS = tl.constexpr(SOFTMIN_SHARPNESS)
 
 
 @kernel
@@ -29,30 +26,16 @@ def penalty_from_sums(
         revive = tl.load(rules_ptr + 4 * neurons + at, exists, other=0.0)
         two_sided = tl.load(rules_ptr + 5 * neurons + at, exists, other=0.0)
         rows = tl.load(sums_ptr + 2 * neurons + at, exists, other=0.0)
-        seen = tl.where(rows > 0, 1.0, 0.0)
-        rows = tl.maximum(rows, 1.0)
-
-        required = threshold + fraction * rows
-        slack_p = tl.load(sums_ptr + at, exists, other=0.0) / required - 1
-        slack_q = (tl.load(sums_ptr + neurons + at, exists, other=0.0) / required - 1) * two_sided
-        short_p, short_q = positive_part(-slack_p), positive_part(-slack_q)
-        worst = tl.maximum(short_p, short_q, propagate_nan=tl.PropagateNan.ALL)
-
-        weight_p = tl.where(softmin > 0, tl.exp(-slack_p * SHARPNESS), tl.where(slack_p == -worst, 1.0, 0.0))
-        weight_q = tl.where(softmin > 0, tl.exp(-slack_q * SHARPNESS), tl.where(slack_q == -worst, 1.0, 0.0))
-        weight_q *= two_sided
-        weights = weight_p + weight_q + tl.where(worst > 0, softmin, 1.0)
-        reward = (weight_p * slack_p + weight_q * slack_q) / weights
-
-        factor = -scale * strength * seen / rows
-        slope_p = weight_p / weights * (1 - softmin * SHARPNESS * (slack_p - reward))
-        slope_q = weight_q / weights * (1 - softmin * SHARPNESS * (slack_q - reward))
-        push = (short_p - short_q) * revive * required / rows
-        tl.store(gradient_ptr + at, factor * slope_p, exists)
-        tl.store(gradient_ptr + neurons + at, factor * slope_q, exists)
-        tl.store(gradient_ptr + 2 * neurons + at, factor * push, exists)
-        total += factor * required * reward
-        total_shortfall += worst * seen
+        positive = tl.load(sums_ptr + at, exists, other=0.0)
+        negative = tl.load(sums_ptr + neurons + at, exists, other=0.0)
+        value, shortfall, seen, slope_p, slope_q, push = maths.neuron_penalty(
+            positive, negative, rows, strength * scale, threshold, fraction, softmin, revive, two_sided
+        )
+        tl.store(gradient_ptr + at, slope_p, exists)
+        tl.store(gradient_ptr + neurons + at, slope_q, exists)
+        tl.store(gradient_ptr + 2 * neurons + at, push, exists)
+        total += value
+        total_shortfall += shortfall
         total_seen += seen
     tl.store(value_ptr, tl.sum(total))
     tl.store(shortfall_ptr, tl.sum(total_shortfall) / tl.maximum(tl.sum(total_seen), 1.0))

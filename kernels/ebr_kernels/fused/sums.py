@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from ebr_kernels.fused.curves import activate, evidence_of, positive_part, through_activation, through_curve
+from ebr_kernels.fused.curves import activate, evidence_of, maths, positive_part
 from ebr_kernels.fused.tiles import kernel, offsets, program_share, row_block
 
 
@@ -75,13 +75,12 @@ def sums_backward(
         saved_at = offsets(row, neuron, inner, saved_outer, saved_neuron, saved_inner, LAYOUT, ALIGN)
         saved = tl.load(saved_ptr + saved_at, exists, other=0.0).to(tl.float32)
         evidence = evidence_of(saved, gain, center, CURVE, ACTIVATION, HARDWARE_TANH)
-        dz = tl.where(evidence > 0, if_positive, tl.where(evidence < 0, if_negative, 0.0))
-        dz = through_curve(dz, evidence, CURVE) + push
+        dz = maths.row_gradient(evidence, if_positive, if_negative, push, CURVE)
         if mask_ptr is not None:
             dz = tl.where(row_counts[:, None], dz, 0.0)
         if ACTIVATION != "none":
             dy_at = offsets(row, neuron, inner, dy_outer, dy_neuron, dy_inner, LAYOUT, ALIGN)
             dy = tl.load(dy_ptr + dy_at, exists, other=0.0).to(tl.float32)
-            dz += through_activation(dy, saved, negative_slope, ACTIVATION)
+            dz += maths.through_activation(dy, saved, negative_slope, ACTIVATION)
         dz_at = offsets(row, neuron, inner, dz_outer, dz_neuron, dz_inner, LAYOUT, ALIGN)
         tl.store(dz_ptr + dz_at, dz, exists)

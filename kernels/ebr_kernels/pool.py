@@ -1,0 +1,69 @@
+"""What a step penalizes: its layers, their rules, and the tensors that hold their rows."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ebr_kernels.spec import Rule, Squash
+
+T = TypeVar("T")
+_MAX_REMEMBERED = 256
+
+
+class Part(NamedTuple):
+    """One input of `pooled_penalty`: a layer's pre-activations or, with no `squash`, its [3, width] sums."""
+
+    layer: int
+    neuron_dim: int
+    squash: Squash | None
+
+
+class Pool:
+    """Layers and their parts. The rows of a layer's parts pool, and a layer with no part has no rows.
+
+    Build it once and use it at every step: it remembers what it worked out for the shapes that it has seen.
+    """
+
+    def __init__(self, rules: Sequence[Rule], widths: Sequence[int], parts: Sequence[Part]) -> None:
+        self.rules, self.widths, self.parts = tuple(rules), tuple(widths), tuple(parts)
+        if len(self.rules) != len(self.widths):
+            raise ValueError(f"Each layer needs a rule and a width: got {len(rules)} and {len(widths)}.")
+        if not all(0 <= part.layer < len(self.widths) for part in self.parts):
+            raise ValueError(f"A part names a layer that is not among the {len(widths)} given.")
+        # The column of each layer's first neuron, and the number of all neurons.
+        *self.starts, self.neurons = itertools.accumulate(self.widths, initial=0)
+        self._remembered: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple:
+        return Pool, (self.rules, self.widths, self.parts)
+
+    def remember(self, key: Hashable, build: Callable[..., T], *arguments: object) -> T:
+        """`build(self, *arguments)`, run once for each key."""
+        found = self._remembered.get(key)
+        if found is None:
+            if len(self._remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds a key
+                self._remembered.clear()
+            # A tensor made in inference mode could not take part in a later training step.
+            with torch.inference_mode(False):
+                found = self._remembered[key] = build(self, *arguments)
+        return found
+
+    def rule_table(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A row a field of `Rule`, and a column a neuron."""
+        fields = [[float(field) for field in rule] for rule in self.rules]
+        columns = torch.tensor(fields, dtype=dtype, device=device)
+        blocks = [columns[layer, :, None].expand(-1, width) for layer, width in enumerate(self.widths)]
+        return torch.cat(blocks, 1) if blocks else columns.reshape(len(Rule._fields), 0)
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        if len(tensors) != len(self.parts):
+            raise ValueError(f"The pool has {len(self.parts)} parts, but {len(tensors)} tensors were given.")
+        for (layer, neuron_dim, squash), tensor in zip(self.parts, tensors, strict=True):
+            width = self.widths[layer]
+            if tensor.shape != (3, width) if squash is None else tensor.shape[neuron_dim] != width:
+                raise ValueError(
+                    f"Layer {layer} has {width} neurons, but its part has shape {tuple(tensor.shape)}."
+                )

@@ -1,0 +1,149 @@
+"""A pool's step from any back end's single-tensor functions.
+
+Small parts with the same rows are laid side by side and summed as one, however many there are.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ebr_kernels.backends import is_plain, select
+from ebr_kernels.pool import Pool
+from ebr_kernels.spec import Backend, Job
+
+T = TypeVar("T")
+
+# From this many elements, copying a part costs more than a call of its own.
+_ALONE_FROM_ON_CPU = 2**16
+_ALONE_FROM_ON_GPU = 2**21
+
+
+class Group(NamedTuple):
+    """Parts that are concatenated. With no `job` they are sums already."""
+
+    parts: list[int]
+    widths: list[int]
+    job: Job | None
+
+
+class Layout(NamedTuple):
+    """The groups, and how their columns map to the pool's. The indices are None if the two are the same."""
+
+    groups: list[Group]
+    widths: list[int]
+    sources: Tensor | None
+    """[most parts of a layer, neurons]: the groups' columns that add up to each neuron, padded with -1."""
+    neurons: Tensor | None
+    """The neuron of each of the groups' columns."""
+
+
+class SideBySide:
+    """`sums`, `penalty` and `gradients` are the three stages of a step. No tensor is kept between them."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        tensors: Sequence[Tensor],
+        masks: Sequence[Tensor | None],
+        backend: Backend,
+        like: Tensor,
+    ) -> None:
+        self.pool, self.backend = pool, backend
+        self.dtype, self.device = torch.promote_types(like.dtype, torch.float32), like.device
+        self._is_traced = torch.compiler.is_compiling() or not is_plain(like)
+        # Parts can share a group only if they share a mask, so each mask stands for the first that has it.
+        mask_ids = [None if mask is None else [m is mask for m in masks].index(True) for mask in masks]
+        key = self.device, *mask_ids, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        self._layout = self._once(key, _lay_out, tensors, mask_ids, self.device)
+        self._masks = [job and job.broadcast(masks[parts[0]]) for parts, _, job in self._layout.groups]
+
+    def sums(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The pool's [3, neurons] sums, and what `gradients` will need."""
+        blocks, joined = [], []
+        for (parts, _, job), mask in zip(self._layout.groups, self._masks, strict=True):
+            z = _cat([tensors[part] for part in parts], 1 if job is None else job.neuron_dim)
+            joined.append(z)
+            blocks.append((z if job is None else self._select(z).forward(z, mask, job)[1]).to(self.device))
+        if not blocks:
+            return torch.zeros(3, self.pool.neurons, dtype=self.dtype, device=self.device), joined
+        if self._layout.sources is None:
+            return _cat(blocks, 1), joined
+        # A gather, as adding by index is not deterministic on a GPU.
+        return torch.cat([*blocks, blocks[0].new_zeros(3, 1)], 1)[:, self._layout.sources].sum(1), joined
+
+    def penalty(self, sums: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        rules = self._once((sums.dtype, sums.device), Pool.rule_table, sums.dtype, sums.device)
+        return self._select(sums).penalty(sums, rules, scale)
+
+    def gradients(self, joined: Sequence[Tensor], gradient: Tensor, grad: Tensor) -> list[Tensor]:
+        """Each part's gradient, where that of the pool's sums is `gradient * grad`."""
+        layout, gradient = self._layout, gradient * grad
+        if layout.neurons is not None:
+            gradient = gradient[:, layout.neurons]
+        found: dict[int, Tensor] = {}
+        blocks = _split(gradient, layout.widths, 1)
+        for (parts, widths, job), mask, z, block in zip(
+            layout.groups, self._masks, joined, blocks, strict=True
+        ):
+            block = block.to(z.device, torch.promote_types(z.dtype, torch.float32))
+            if job is not None:
+                block = self._select(z).backward(z, mask, None, block, job)
+            found.update(zip(parts, _split(block, widths, 1 if job is None else job.neuron_dim), strict=True))
+        return [found[part] for part in range(len(found))]
+
+    def _select(self, tensor: Tensor) -> ModuleType:
+        return select(self.backend, tensor)
+
+    def _once(self, key: Hashable, build: Callable[..., T], *arguments: object) -> T:
+        return build(self.pool, *arguments) if self._is_traced else self.pool.remember(key, build, *arguments)
+
+
+def _lay_out(
+    pool: Pool, tensors: Sequence[Tensor], mask_ids: list[int | None], device: torch.device
+) -> Layout:
+    pool.check(tensors)
+    keys: list[object] = []
+    groups: list[Group] = []
+    for index, ((layer, neuron_dim, squash), z) in enumerate(zip(pool.parts, tensors, strict=True)):
+        dim = neuron_dim % z.ndim
+        job = None if squash is None else Job(dim, squash)
+        key: object = z.dtype, z.device
+        if job is not None:
+            is_small = len(tensors) > 1 and z.numel() < (
+                _ALONE_FROM_ON_CPU if z.is_cpu else _ALONE_FROM_ON_GPU
+            )
+            key = (key, job, z.shape[:dim], z.shape[dim + 1 :], mask_ids[index]) if is_small else index
+        if key not in keys:
+            keys.append(key)
+            groups.append(Group([], [], job))
+        groups[keys.index(key)].parts.append(index)
+        groups[keys.index(key)].widths.append(pool.widths[layer])
+    layers = [pool.parts[part].layer for group in groups for part in group.parts]
+    widths = [sum(group.widths) for group in groups]
+    if not layers or layers == list(range(len(pool.widths))):
+        return Layout(groups, widths, None, None)
+    return Layout(groups, widths, *_indices(pool, layers, device))
+
+
+def _indices(pool: Pool, layers: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    # Built on the device, as a copy from the host would wait for it.
+    sources = torch.full((max(map(layers.count, set(layers))), pool.neurons), -1, device=device)
+    counting = torch.arange(pool.neurons + sum(pool.widths[layer] for layer in layers), device=device)
+    neurons, column = [], 0
+    for position, layer in enumerate(layers):
+        start, width = pool.starts[layer], pool.widths[layer]
+        sources[layers[:position].count(layer), start : start + width] = counting[column : column + width]
+        neurons.append(counting[start : start + width])
+        column += width
+    return sources, torch.cat(neurons)
+
+
+def _cat(tensors: list[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _split(tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+    return [tensor] if len(sizes) == 1 else tensor.split_with_sizes(sizes, dim)
