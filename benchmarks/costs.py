@@ -32,7 +32,7 @@ class Counter(TorchDispatchMode):
         self.launches += 1
         self.bytes += sum(each.nbytes for each in tree_leaves(tensors) if isinstance(each, Tensor))
 
-    def count_kernel(self, kernel: object, grid: object, *arguments: object, **constants: object) -> None:
+    def count_kernel(self, launch: object, *arguments: object) -> None:
         self.kernels += 1
         self.count(*arguments)
 

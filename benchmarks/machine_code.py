@@ -1,137 +1,140 @@
-"""Compiles the kernels that real calls would launch, with no GPU, and reads the machine code.
+"""Compiles the kernels that real calls would launch, with no GPU, and reads their machine code.
 
-    python -m benchmarks.machine_code [--arch 90] [--quick] [--out FOLDER]
+    python -m benchmarks.machine_code [--arch 90] [--only gelu] [--out FOLDER]
 
-Prints registers, spills, the widest loads and stores, and the compile time of each kernel.
+Counts are instructions in the main loop for each element of the tensor, so idle lanes count against a case.
+"Budget used" is the time that the busiest pipe needs, over the time that an H100 needs to move the bytes: up
+to 1, memory is the limit. "Warp bytes" are the adjacent bytes that a warp touches in one load or store.
 """
 
 import argparse
-import contextlib
-import os
-import re
-import subprocess
-import tempfile
-from collections.abc import Iterator
+import math
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple, get_args
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+from benchmarks import sass
+from benchmarks.stub_driver import H100_PROCESSORS, Received, StubDriver
 from benchmarks.tables import publish
-from ebr_kernels import Activation, Squash
 from ebr_kernels.fused import launch
-from ebr_kernels.spec import Job
+from ebr_kernels.spec import Activation, ActivationName, Job, Squash
+
+H100_BYTES_PER_SECOND = 3.35e12
+_CYCLES_PER_BYTE = H100_PROCESSORS * 1.7e9 / H100_BYTES_PER_SECOND
+_LANES_PER_CYCLE = sass.Instructions(issued=128, alu=64, sfu=16)
+_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
-class _CompileOnlyDriver:
-    """Stands in for the CUDA driver, so that Triton's own dispatch specializes, caches and compiles."""
+class Case(NamedTuple):
+    """Neurons are on the second axis. An activation of "none" gives the sums alone."""
 
-    def __init__(self, arch: int) -> None:
-        self.arch = arch
+    activation: str
+    shape: tuple[int, ...]
+    traits: str = ""
+    """Any of: masked, channels-last, crossed (the gradient has the other layout), summed, misaligned."""
+    dtype: str = "bf16"
 
-    def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.arch, 32)
-
-    def get_current_device(self) -> int:
-        return self.arch
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
+    def __str__(self) -> str:
+        return f"{self.activation} {'x'.join(map(str, self.shape))} {self.dtype} {self.traits}".strip()
 
 
-@contextlib.contextmanager
-def compiling(arch: int) -> Iterator[list[tuple[Any, float]]]:
-    """Turns each launch into a compilation. Yields the kernels, each with the CPU seconds that it took."""
-    kernels: list[tuple[Any, float]] = []
+WITHIN_BUDGET = [
+    *(Case(name, (512, 1024)) for name in (*get_args(ActivationName), "none")),
+    Case("gelu", (512, 1024), dtype="f32"),
+    Case("mish", (512, 1024), dtype="f32"),
+    Case("gelu", (512, 1024), "masked"),
+    Case("gelu", (512, 1024), "summed"),
+    Case("relu", (8, 64, 56, 56)),
+    Case("relu", (8, 64, 56, 56), "channels-last"),
+    Case("relu", (8, 64, 56, 56), "crossed"),
+    Case("relu", (128, 512, 7, 7)),
+    Case("relu", (128, 512, 7, 7), "crossed"),
+    Case("relu", (4, 64, 4096)),
+    Case("gelu", (4, 64, 4096), "masked"),
+    Case("gelu", (4, 384, 1500), "crossed"),
+    Case("silu", (4096, 1001), dtype="f16"),
+    # Nothing was tuned to these.
+    Case("gelu", (3, 80, 2999)),
+    Case("silu", (96, 250, 173)),
+    Case("relu", (5, 96, 1501), "masked"),
+    Case("hardswish", (200, 72, 5, 5)),
+    Case("mish", (48, 255, 13, 13), dtype="f16"),
+    Case("gelu", (1023, 50257)),
+    Case("gelu", (100_000, 10)),
+    Case("tanh", (99_991, 3)),
+    Case("silu", (65_536, 72)),
+    Case("selu", (777, 1111), "misaligned"),
+]
 
-    def compile_only(kernel: Any, grid: tuple[int], *arguments: object, **constants: object) -> None:
-        start = sum(os.times()[:4])
-        compiled = kernel.warmup(*arguments, grid=grid, **constants, **launch.COMPILE_OPTIONS)
-        kernels.append((compiled, sum(os.times()[:4]) - start))
-
-    triton.runtime.driver.set_active(_CompileOnlyDriver(arch))
-    with (
-        mock.patch.object(launch, "start", compile_only),
-        mock.patch.object(launch, "has_hardware_tanh", return_value=True),
-    ):
-        yield kernels
+# The costliest activations, where they meet elements that load one at a time and a mask or idle lanes.
+HARDEST = [
+    Case("gelu", (128, 512, 7, 7), "crossed"),
+    Case("mish", (128, 512, 7, 7), "crossed"),
+    Case("softplus", (5, 96, 1501), "masked"),
+    Case("gelu", (100_000, 10), "masked"),
+]
 
 
-def forward_and_backward(z: torch.Tensor, job: Job, masked: bool = False) -> None:
-    mask = torch.ones_like(z.narrow(job.neuron_dim, 0, 1), dtype=torch.bool) if masked else None
-    y, sums = launch.forward(z, mask, job)
-    launch.backward(z, mask, y, sums, job)
+def launches(stub: StubDriver, case: Case) -> list[Received]:
+    """What reaches the driver in a forward and a backward pass."""
+    offset = int("misaligned" in case.traits)
+    z = torch.empty(math.prod(case.shape) + offset, dtype=_DTYPES[case.dtype])[offset:].view(case.shape)
+    transposed = torch.empty(z.movedim(1, -1).shape, dtype=z.dtype).movedim(-1, 1)
+    z = transposed if "channels-last" in case.traits else z
+    grad = (
+        transposed
+        if "crossed" in case.traits
+        else z.new_empty(()).expand_as(z)
+        if "summed" in case.traits
+        else z
+    )
+    mask = torch.ones(z[:, :1].shape, dtype=torch.bool) if "masked" in case.traits else None
+    activation = None if case.activation == "none" else Activation(case.activation, 1.0)
+    job = Job(1, activation.squash if activation else Squash(), activation)
+    with stub.recording() as received:
+        _, sums = launch.forward(z, mask, job)
+        launch.backward(z, mask, grad if activation else None, sums, job)
+    return received
 
 
-def inspect(compiled: Any) -> dict[str, int]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(compiled.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+def measure(case: Case, received: Received) -> dict[str, Any]:
+    kernel, arguments = received.kernel, received.arguments
+    tile, itemsize = arguments["TILE"], _DTYPES[case.dtype].itemsize
+    tiles = arguments["outers"] * math.ceil(arguments["rows"] / tile.rows)
+    tiles *= math.ceil(arguments["columns"] / tile.columns)
+    threads = kernel.metadata.num_warps * 32
+    counts = [count * threads * tiles / math.prod(case.shape) for count in sass.main_loop(kernel)]
 
-    def widest(operation: str) -> int:
-        accesses = re.findall(rf"\b{operation}\.global\S*?(?:\.v(\d))?\.[bfus](\d+)\s", compiled.asm["ptx"])
-        return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses), default=0)
-
-    prefetches = [
-        int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (\w+),", compiled.asm["ptx"])
-    ]
-
+    runs = [run for name, run in arguments.items() if name.endswith("_RUN")]
+    cycles = (len(runs) - (case.activation == "none")) * itemsize * _CYCLES_PER_BYTE
+    spread = sass.warp_runs(kernel, case.dtype)
+    is_coalesced = {axis for axis, _ in spread} == {("rows", "columns").index(r) for r in runs if r != "none"}
+    registers, spilled = sass.resources(kernel)
     return {
-        "registers": int(usage["REG"]),
-        "spill_bytes": int(usage["STACK"]),
-        "load_bytes": max([widest("ld"), *prefetches]),
-        "store_bytes": widest("st"),
+        "case": str(case),
+        "pass": kernel.name.removeprefix("sums_"),
+        **{name: round(count, 1) for name, count in zip(("instructions", "ALU", "SFU"), counts, strict=True)},
+        "budget used": round(
+            max(n / lanes for n, lanes in zip(counts, _LANES_PER_CYCLE, strict=True)) / cycles, 2
+        ),
+        "widest load": sass.widest_load(kernel),
+        "warp bytes": min(length for _, length in spread) * itemsize if is_coalesced else itemsize,
+        "registers": registers,
+        "spilled bytes": spilled,
     }
-
-
-def cases(quick: bool) -> Iterator[tuple[str, torch.Tensor, Job, bool]]:
-    def fused(name: Any) -> Job:
-        return Job(1, Activation(name).squash, Activation(name))
-
-    matrix = torch.empty(64, 1024, dtype=torch.bfloat16)
-    images = torch.empty(2, 64, 8, 8, dtype=torch.bfloat16)
-    for name in ("tanh", "sigmoid", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu"):
-        yield f"{name} [B, N] bf16", matrix, fused(name), False
-    yield "sums [B, N] bf16", matrix, Job(1, Squash()), False
-    yield "relu NCHW bf16", images, fused("relu"), False
-    yield "gelu [B, N] fp32 masked", matrix.float(), fused("gelu"), True
-    yield "softsign sliced [B, T, N] fp16", images.flatten(2).half()[:, 1:], Job(2, Squash("softsign")), False
-    yield "hardtanh strided fp32", matrix.float()[:, ::2], Job(1, Squash("clamp")), False
-    if not quick:
-        yield "tanh [B, N] fp32", matrix.float(), fused("tanh"), False
-        yield "sums [B, 10] fp32", torch.empty(64, 10), Job(1, Squash()), False
-        yield "relu [B, 1001] bf16", matrix[:, :1001].contiguous(), fused("relu"), False
-        yield "relu channels-last bf16", images.to(memory_format=torch.channels_last), fused("relu"), False
-        yield "relu NCHW 14 x 14 bf16", images.new_empty(2, 64, 14, 14), fused("relu"), False
-        yield "relu NCHW 7 x 7 bf16", images.new_empty(2, 64, 7, 7), fused("relu"), False
-
-
-def report(arch: int, quick: bool) -> list[dict[str, object]]:
-    names = []
-    with compiling(arch) as kernels:
-        for name, z, job, masked in cases(quick):
-            forward_and_backward(z, job, masked)
-            names += [f"{name}, forward", f"{name}, backward"]
-        launch.penalty(torch.empty(3, 10), torch.empty(6, 10), 1.0)
-    return [
-        {"kernel": name, **inspect(compiled), "compile_seconds": round(seconds, 2)}
-        for name, (compiled, seconds) in zip([*names, "penalty"], kernels, strict=True)
-    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--arch", type=int, default=90)
-    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--only", default="", help="keep the cases whose name holds this")
     parser.add_argument("--out", type=Path, default=Path("outputs"))
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as empty_cache:
-        triton.knobs.cache.dir = empty_cache
-        rows = report(arguments.arch, arguments.quick)
+    stub = StubDriver(arguments.arch)
+    cases = [case for case in (*WITHIN_BUDGET, *HARDEST) if arguments.only in str(case)]
+    rows = [measure(case, received) for case in cases for received in launches(stub, case)]
     details = {"target": f"sm_{arguments.arch}", "versions": f"triton {triton.__version__}"}
     publish(rows, details, arguments.out / "machine_code.csv")
 

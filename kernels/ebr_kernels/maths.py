@@ -61,7 +61,7 @@ def gate(z: Tensor, NAME: str) -> Tensor:
         value = ops.sigmoid(z * (z * z * GELU_CUBIC + GELU_LINEAR))
     elif NAME == "mish":  # tanh(softplus(z)), from one exponential
         growth = ops.exp(ops.at_most(z, SOFTPLUS_LINEAR_FROM))
-        value = growth * (growth + 2) / (growth * (growth + 2) + 2)
+        value = growth * (growth + 2) * ops.reciprocal(growth * (growth + 2) + 2)
     elif NAME == "hardswish":
         value = clamp(z + 3, 0.0, 6.0) * (1 / 6)
     else:
@@ -110,7 +110,8 @@ def gate_slope(z: Tensor, value: Tensor, NAME: str) -> Tensor:
         slope = value * (1 - value) * (3 * z * z * GELU_CUBIC + GELU_LINEAR)
     elif NAME == "mish":
         growth = ops.exp(ops.at_most(z, SOFTPLUS_LINEAR_FROM))
-        slope = (1 - value * value) * growth / (growth + 1)
+        share = ops.reciprocal(growth * (growth + 2) + 2)  # 1 - value**2 would cancel for large z
+        slope = ops.where(z > SOFTPLUS_LINEAR_FROM, 0.0, 4 * (growth * share) * ((growth + 1) * share))
     else:
         slope = value * (1 - value)
     return slope

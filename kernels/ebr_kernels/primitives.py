@@ -3,9 +3,21 @@
 import math
 
 import torch
-from torch import Tensor, abs, exp, expm1, log1p, sigmoid, tanh, where
+from torch import Tensor, abs, exp, expm1, log1p, reciprocal, sigmoid, tanh, where
 
-__all__ = ["abs", "at_least", "at_most", "exp", "expm1", "log1p", "normal_cdf", "sigmoid", "tanh", "where"]
+__all__ = [
+    "abs",
+    "at_least",
+    "at_most",
+    "exp",
+    "expm1",
+    "log1p",
+    "normal_cdf",
+    "reciprocal",
+    "sigmoid",
+    "tanh",
+    "where",
+]
 
 
 def at_least(x: Tensor, bound: Tensor | float) -> Tensor:

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from ebr_kernels import Squash
 from ebr_kernels.statistics import neuron_statistics
-from tests.kernels.test_traps import run_without_interpreter
 from tests.reference import DEVICE
 
 CURVES = {
@@ -52,7 +51,3 @@ def test_many_rows_keep_tiny_signs_and_nan(backend):
     assert negative == pytest.approx([0, 1e-20, math.nan, 1], abs=0, rel=1e-6, nan_ok=True)
     assert positive[0] == pytest.approx(5000 * math.tanh(2), rel=1e-5)
     assert (rows, beyond) == ([5000] * 4, [5000, 4999, 4999, 5000])
-
-
-def test_compiles_for_real_gpus():
-    run_without_interpreter("-m", "tests.health.compile_checks")

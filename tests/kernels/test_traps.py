@@ -85,38 +85,10 @@ def test_deterministic(backend):
     assert all(map(torch.equal, first, second))
 
 
-def test_grid_has_one_axis_and_row_limit_is_stated():
-    pytest.importorskip("triton")
-    from ebr_kernels.fused.layout import plan_for
-
-    (programs,) = plan_for(1, torch.empty(2, 64 * 70_000, device="meta")).grid
-    assert programs >= 70_000
-    with pytest.raises(ValueError, match="rows a call"):
-        plan_for(1, torch.empty(2**31, 1, device="meta"))
-
-
 @needs_gpu
 def test_more_than_65535_programs():
     z = torch.randn(2, 64 * 70_000, device=DEVICE)
     assert_near(evidence_sums(z)[0], z.tanh().relu().sum(0))
-
-
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda z: z,
-        lambda z: z.contiguous(memory_format=torch.channels_last),
-        lambda z: z[:, 2:],
-        lambda z: z[::2],
-        lambda z: z.flatten(2)[:, :, 1:].transpose(0, 2),
-    ],
-)
-def test_common_layouts_are_not_copied(view):
-    pytest.importorskip("triton")
-    from ebr_kernels.fused.layout import addressable
-
-    z = view(torch.empty(4, 6, 5, 5))
-    assert addressable(z, 1) is z
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -151,12 +123,6 @@ def test_captures_in_a_cuda_graph():
     z.normal_()
     graph.replay()
     assert_near(gradient, value_and_gradient(reference_penalty, z, **OPTIONS)[1])
-
-
-@pytest.mark.parametrize("arch", [80, 90])
-def test_compiles_for_real_gpus(arch):
-    pytest.importorskip("triton")
-    run_without_interpreter("-m", "tests.kernels.compile_checks", str(arch))
 
 
 def test_triton_is_lazy_optional_and_never_a_silent_fallback():

@@ -1,1 +1,1 @@
-"""The Triton backend: `launch` plans and starts the kernels, which are built from `tiles` and `curves`."""
+"""The Triton back end: `launch` plans and starts the kernels, which apply `ebr_kernels.maths` to `tiles`."""

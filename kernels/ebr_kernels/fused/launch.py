@@ -1,32 +1,78 @@
 """Launchers with the signatures of `ebr_kernels.reference`.
 
 Every buffer is allocated per call, so streams and CUDA graphs share nothing, and nothing waits for the GPU.
+All else about a launch is worked out once for each shape, and kept in a `Launch`.
 """
 
 import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from ebr_kernels.fused.layout import MAX_REGISTERS, Plan, addressable, plan_for
+from ebr_kernels.fused import precise, quick
+from ebr_kernels.fused.binding import kernel
+from ebr_kernels.fused.layout import VECTOR_BYTES, Walk, addressable, choose_walk
 from ebr_kernels.fused.penalty import penalty_from_sums
 from ebr_kernels.fused.sums import sums_backward, sums_forward
 from ebr_kernels.spec import Job
 
-FUSE_FROM = 2**21
+FUSE_FROM = 2**23
+"""From this many elements, fusing saves an H100 more time than it costs the host."""
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
-COMPILE_OPTIONS = {"enable_fp_fusion": True, **({} if torch.version.hip else {"maxnreg": MAX_REGISTERS})}
+
+# Registers a thread. Backward also holds three coefficients for each of its columns.
+_FORWARD_REGISTERS, _BACKWARD_REGISTERS = 96, 128
+_REGISTERS_PER_SM = 2**16
+_WARPS = 4
+
+_Signature = tuple[torch.dtype, tuple[int, ...], bool]
+"""A tensor's dtype, its strides, and whether it is aligned: with its shape, all that a launch depends on."""
+
+
+@dataclass(slots=True)
+class Launch:
+    """A kernel, and the arguments that are the same at every call. They come after those that change."""
+
+    kernel: Any
+    programs: int
+    device: int
+    arguments: tuple[object, ...]
+    options: dict[str, object]
+    loaded: Callable[..., None] | None = None
+
+    def load(self, *changing: object) -> Callable[..., None]:
+        """Compiles for arguments like these, or finds that done, and returns what launches the binary."""
+        grid = self.programs, 1, 1
+        if INTERPRETED:
+            return self.kernel[grid]
+        with torch.cuda.device(self.device):
+            return self.kernel.warmup(*changing, *self.arguments, grid=grid, **self.options)[grid]
+
+
+def start(launch: Launch, *changing: object) -> None:
+    """Launches on the current stream of the device that holds the data, which need not be the current one."""
+    if launch.loaded is None:  # Triton's dispatch costs more than the launch, so it runs once
+        launch.loaded = launch.load(*changing)
+    if INTERPRETED or launch.device == torch.cuda.current_device():
+        launch.loaded(*changing, *launch.arguments)
+    else:
+        with torch.cuda.device(launch.device):
+            launch.loaded(*changing, *launch.arguments)
 
 
 def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Tensor]:
-    z = addressable(z, job.neuron_dim)
-    y = None if job.activation is None else addressable(torch.empty_like(z), job.neuron_dim)
-    plan = plan_for(job.neuron_dim, z, z if y is None else y)
-    partial = z.new_empty((plan.splits, 3, z.shape[job.neuron_dim]), dtype=torch.float32)
-    _walk(sums_forward, plan, job, z, y, _flat(mask), partial)
-    return y, partial.sum(0)
+    return _sums(z, mask, job, None)
+
+
+def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> Tensor:
+    return _sums(x, mask, job, math.inf if limit is None else limit)[1]
 
 
 def backward(
@@ -35,60 +81,99 @@ def backward(
     saved = addressable(saved, job.neuron_dim)
     grad_y = None if grad_y is None else addressable(grad_y, job.neuron_dim)
     grad_z = addressable(torch.empty_like(saved), job.neuron_dim)
-    plan = plan_for(job.neuron_dim, saved, saved if grad_y is None else grad_y, grad_z)
-    _walk(sums_backward, plan, job, saved, grad_y, grad_z, _flat(mask), grad_sums, *grad_sums.stride())
+    mask = None if mask is None else mask.contiguous()
+    tensors = _signature(saved), _signature(grad_y), _signature(grad_z), _signature(mask)
+    launch = _backward_launch(job, saved.shape, saved.get_device(), tensors, _signature(grad_sums))
+    start(launch, saved, grad_y, grad_z, mask, grad_sums)
     return grad_z
 
 
 def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    value, shortfall, gradient = sums.new_empty(()), sums.new_empty(()), sums.new_empty(sums.shape)
-    arguments = (
-        sums.contiguous(),
-        rules,
-        value,
-        shortfall,
-        gradient,
-        sums.shape[1],
-        float(scale),
-    )
-    start(penalty_from_sums, (1,), *arguments, BLOCK=1024, num_warps=16)
+    sums = sums.contiguous()
+    value, shortfall, gradient = sums.new_empty(()), sums.new_empty(()), torch.empty_like(sums)
+    launch = penalty_launch(sums.get_device(), sums.dtype, rules.dtype)
+    start(launch, sums, rules, value, shortfall, gradient, sums.shape[1], float(scale))
     return value, shortfall, gradient
 
 
-def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> Tensor:
-    from ebr_kernels.fused.statistics import statistics
-
-    return statistics(x, mask, job, limit)
-
-
-def start(kernel: Any, grid: tuple[int], first: Tensor, *arguments: object, **constants: object) -> None:
-    """Launches on the device that holds the data, which need not be the current one."""
-    with torch.cuda.device(first.get_device()):
-        kernel[grid](first, *arguments, **constants, **COMPILE_OPTIONS)
+@functools.cache
+def penalty_launch(device: int, *dtypes: torch.dtype) -> Launch:
+    """A binary serves one set of `dtypes`."""
+    return Launch(kernel(penalty_from_sums, precise), 1, device, (1024,), _options(128, warps=16))
 
 
-def _walk(kernel: Any, plan: Plan, job: Job, first: Tensor, *arguments: object) -> None:
-    name, negative_slope = job.activation or ("none", 0.0)
-    start(
-        kernel,
-        plan.grid,
-        first,
-        *arguments,
-        *plan.arguments,
-        float(job.squash.gain),
-        float(job.squash.center),
-        float(negative_slope),
-        CURVE=job.squash.curve,
-        ACTIVATION=name,
-        HARDWARE_TANH=first.element_size() == 2 and has_hardware_tanh(first.get_device()),
-        **plan.constants,
+def _sums(z: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> tuple[Tensor | None, Tensor]:
+    z = addressable(z, job.neuron_dim)
+    y = None if job.activation is None else addressable(torch.empty_like(z), job.neuron_dim)
+    mask = None if mask is None else mask.contiguous()
+    tensors = _signature(z), _signature(y), _signature(mask)
+    launch, partial_shape = _forward_launch(job, z.shape, z.get_device(), tensors, limit)
+    partial = z.new_empty(partial_shape, dtype=torch.float32 if limit is None else torch.float64)
+    start(launch, z, y, mask, partial)
+    return y, partial.sum((1, 3))
+
+
+def _signature(tensor: Tensor | None) -> Any:
+    return None if tensor is None else (tensor.dtype, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES == 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _forward_launch(
+    job: Job, shape: torch.Size, device: int, tensors: Sequence[_Signature], limit: float | None
+) -> tuple[Launch, tuple[int, ...]]:
+    """The launch, and the shape of its partial sums."""
+    walk, arguments = _shared_arguments(job, shape, tensors)
+    splits, programs = walk.grid(_resident_programs(device, _FORWARD_REGISTERS))
+    # The hardware's tanh would move rows across `limit`.
+    primitives = _primitives(tensors[0][0], device) if limit is None else precise
+    arguments += (float(limit or 0), limit is not None)
+    launch = Launch(
+        kernel(sums_forward, primitives), programs, device, arguments, _options(_FORWARD_REGISTERS)
+    )
+    neurons = shape[job.neuron_dim]
+    return launch, (3 if limit is None else 4, splits * walk.samples, neurons, walk.plane)
+
+
+@functools.lru_cache(maxsize=4096)
+def _backward_launch(
+    job: Job, shape: torch.Size, device: int, tensors: Sequence[_Signature], grad_sums: _Signature
+) -> Launch:
+    walk, arguments = _shared_arguments(job, shape, tensors)
+    _, programs = walk.grid(_resident_programs(device, _BACKWARD_REGISTERS))
+    primitives = _primitives(tensors[0][0], device)
+    arguments += (walk.plane, shape[job.neuron_dim], *grad_sums[1])
+    return Launch(
+        kernel(sums_backward, primitives), programs, device, arguments, _options(_BACKWARD_REGISTERS)
     )
 
 
-@functools.cache
-def has_hardware_tanh(device: int) -> bool:
-    return not INTERPRETED and not torch.version.hip and torch.cuda.get_device_capability(device) >= (7, 5)
+def _shared_arguments(
+    job: Job, shape: torch.Size, tensors: Sequence[_Signature]
+) -> tuple[Walk, tuple[object, ...]]:
+    """What both passes take after their tensors, of which the mask is the last."""
+    *tiled, mask = tensors
+    dtypes, strides, aligned = zip(*(each or tiled[0] for each in tiled), strict=True)
+    vector = VECTOR_BYTES // dtypes[0].itemsize if all(aligned) else 1
+    walk = choose_walk(shape, strides, job.neuron_dim, vector, may_fold=mask is None)
+    name, parameter = job.activation or ("none", 0.0)
+    curve, gain, center = job.squash
+    integers = *walk.sizes, walk.last_row, *(stride for each in walk.strides for stride in each)
+    return walk, (*integers, float(gain), float(center), float(parameter), curve, name, walk.tile, *walk.runs)
 
 
-def _flat(mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else mask.contiguous().view(torch.uint8)
+def _primitives(dtype: torch.dtype, device: int) -> ModuleType:
+    has_approximations = not INTERPRETED and not torch.version.hip
+    is_quick = (
+        dtype.itemsize == 2 and has_approximations and torch.cuda.get_device_capability(device) >= (7, 5)
+    )
+    return quick if is_quick else precise
+
+
+def _options(registers: int, warps: int = _WARPS) -> dict[str, object]:
+    limit = {} if torch.version.hip else {"maxnreg": registers}
+    return {"num_warps": warps, "enable_fp_fusion": True, **limit}
+
+
+def _resident_programs(device: int, registers: int) -> int:
+    processors = 1 if INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
+    return processors * (_REGISTERS_PER_SM // (registers * 32 * _WARPS))

@@ -1,93 +1,170 @@
-"""Describes any strided tensor to the kernels as [outer, neuron, inner], and picks the tile and the grid."""
+"""Describes strided tensors to the kernels as [outer, rows, columns], and picks the tile and the grid.
+
+A column is a neuron, unless the tensor is folded. Folding reads a dense tensor as one wide matrix whose rows
+hold whole samples, so that odd widths and small planes load as fast as any other. Column `c` then belongs to
+neuron `c // plane % neurons`.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 MAX_ROWS = 2_000_000_000
-"""Row indices are 32-bit, as dividing them is then cheap. Offsets are 64-bit."""
+"""Row indices are 32-bit. Offsets are 64-bit."""
 
-MAX_REGISTERS = 96
-"""Per thread. It lets five programs of four warps share a multiprocessor, which the grid counts on."""
+VECTOR_BYTES = 16
+"""The widest load, and the alignment that it needs."""
 
-_PROGRAMS_PER_SM = 5
 _TILE_BYTES = 4096
+_SCALAR_TILE = 1024
 
-Strides = tuple[int, int, int]
+# What a walk costs beyond its idle lanes: loading one element at a time, and summing up each column.
+_SCALAR_COST = 1.3
+_COLUMN_COST_IN_ROWS = 8
+
+Triple = tuple[int, int, int]
+Run = Literal["rows", "columns", "none"]
+"""The axis along which a tensor's elements are adjacent in memory."""
 
 
-class Plan(NamedTuple):
-    """How to launch a kernel over tensors of one shape."""
+class Tile(NamedTuple):
+    """All that is compiled in about a tensor's layout."""
 
-    splits: int
-    """How many programs share a neuron's rows."""
-    grid: tuple[int]
-    arguments: tuple[int, ...]
-    """Rows, inner size and neurons, then each tensor's outer, neuron and inner stride."""
-    constants: dict[str, Any]
+    rows: int
+    columns: int
+    row_vector: int
+    """Elements to a load in a tensor that runs along rows. It divides the rows and the other strides."""
+    column_vector: int
+    is_nested: bool = False
+    """Whether there may be more than one outer index."""
+    is_ragged: bool = False
+    """Whether the last row may be short."""
+
+
+class Walk(NamedTuple):
+    """One way through tensors of one shape."""
+
+    sizes: Triple
+    strides: Sequence[Triple]
+    runs: Sequence[Run]
+    tile: Tile
+    last_row: int
+    """How many columns the last row has."""
+    samples: int = 1
+    """How many times a row runs through all the neurons."""
+    plane: int = 1
+
+    def cost(self) -> float:
+        outer, rows, columns = self.sizes
+        lanes = _padding(rows, self.tile.rows) * _padding(columns, self.tile.columns)
+        loads = 1 if self.tile.row_vector * self.tile.column_vector > 1 else _SCALAR_COST
+        return lanes * loads * (1 + _COLUMN_COST_IN_ROWS / (outer * rows))
+
+    def grid(self, programs: int) -> tuple[int, int]:
+        """How many programs share a column's rows, and how many there are, if `programs` run at a time."""
+        outer, rows, columns = self.sizes
+        column_tiles = _blocks(columns, self.tile.columns)
+        if column_tiles > programs // 4:
+            programs *= 8  # one wave would fill the GPU unevenly, so run many short ones
+        splits = max(min(programs // max(column_tiles, 1), outer * _blocks(rows, self.tile.rows)), 1)
+        return splits, splits * column_tiles
 
 
 def addressable(tensor: Tensor, neuron_dim: int) -> Tensor:
     """The tensor itself, unless its rows need more than two strides, as a spatial crop's do."""
-    return tensor if _collapse(tensor.shape, tensor.stride(), neuron_dim) else tensor.contiguous()
+    if tensor.is_contiguous() or _collapse(tensor.shape, tensor.stride(), neuron_dim):
+        return tensor
+    return tensor.contiguous()
 
 
-def plan_for(neuron_dim: int, *tensors: Tensor) -> Plan:
-    """The plan for `addressable` tensors of one shape."""
-    strides = tuple(tensor.stride() for tensor in tensors)
-    return _plan(tensors[0].shape, strides, neuron_dim, tensors[0].element_size(), tensors[0].get_device())
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    shape: torch.Size, all_strides: tuple[tuple[int, ...], ...], neuron_dim: int, itemsize: int, device: int
-) -> Plan:
+def choose_walk(
+    shape: Sequence[int], all_strides: Sequence[Sequence[int]], neuron_dim: int, vector: int, may_fold: bool
+) -> Walk:
+    """The cheapest walk through `addressable` tensors, whose addresses allow `vector` elements to a load."""
     outer, inner = (math.prod(shape[dim] for dim in dims) for dims in _row_dims(len(shape), neuron_dim))
-    rows, neurons = outer * inner, shape[neuron_dim]
-    if rows > MAX_ROWS:
+    neurons = shape[neuron_dim]
+    if max(outer * inner, neurons) > MAX_ROWS:
         raise ValueError(
-            f"The Triton kernels take up to {MAX_ROWS:,} rows a call, not {rows:,}. Split the batch."
+            f"The Triton kernels take up to {MAX_ROWS:,} neurons and rows a call, not {tuple(shape)}. "
+            "Split the batch."
         )
     strides = [found for each in all_strides if (found := _collapse(shape, each, neuron_dim))]
+    if inner == 1:
+        outer, inner, strides = 1, outer, [(0, o, n) for o, _, n in strides]
+    elif all(o == inner * i for o, i, _ in strides):
+        outer, inner, strides = 1, outer * inner, [(0, i, n) for _, i, n in strides]
+    sizes = outer, inner, neurons
+    walks = [_plain(sizes, strides, vector)]
+    if may_fold and 0 not in sizes:
+        if _all_match(sizes, strides, (inner * neurons, neurons, 1)):
+            walks.append(_folded(outer * inner, neurons, 1, len(strides), vector))
+        elif _all_match(sizes, strides, (inner * neurons, 1, inner)) and inner * neurons < MAX_ROWS // 1024:
+            walks.append(_folded(outer, neurons, inner, len(strides), vector))
+        return min(walks, key=Walk.cost)
+    return walks[0]
 
-    # Nothing that is compiled in may depend on the batch size or on a sequence length.
-    if neurons == 1 or all(neuron == 1 for _, neuron, _ in strides):
-        flat = inner == 1 or outer == 1 or all(o == inner * i for o, _, i in strides)
-        if flat:
-            strides = [(o if inner == 1 else i, n, 0) for o, n, i in strides]
-        layout = "rows" if flat else "nested_rows"
-        align = math.gcd(8, neurons, *(stride for o, _, i in strides for stride in (o, i)))
-        block_neurons = min(1 << (neurons - 1).bit_length(), 64)
-    elif all(i == 1 for _, _, i in strides):
-        layout = "planes"
-        is_sequence = len(shape) == 3
-        align = (
-            1 if is_sequence else math.gcd(8, inner, *(stride for o, n, _ in strides for stride in (o, n)))
-        )
-        block_neurons = 8 if align == 1 else 2
+
+def _plain(sizes: Triple, strides: Sequence[Triple], vector: int) -> Walk:
+    outer, rows, columns = sizes
+    runs: list[Run] = [
+        "columns" if column == 1 and columns > 1 else "rows" if row == 1 else "none"
+        for _, row, column in strides
+    ]
+
+    def vector_along(run: Run, size: int, other_axis: int) -> int:
+        steps = [(each[0], each[other_axis]) for each, its in zip(strides, runs, strict=True) if its == run]
+        return vector if steps and math.gcd(size, *itertools.chain(*steps)) % vector == 0 else 1
+
+    row_vector, column_vector = vector_along("rows", rows, 2), vector_along("columns", columns, 1)
+    is_scalar = any({"rows": row_vector, "columns": column_vector}.get(run, 1) == 1 for run in runs)
+    elements = _SCALAR_TILE if is_scalar else _TILE_BYTES // VECTOR_BYTES * vector
+    # A tile's shape follows the length of the runs, which is a few sizes, and never the batch size.
+    if "rows" not in runs:
+        tile_columns = _side(columns, (512, 128, 64, 32) if is_scalar else (128, 64, 32))
+    elif "columns" not in runs:
+        tile_columns = elements // _side(rows, (256, 64) if is_scalar else (128, 64))
     else:
-        layout, align, block_neurons = "strided", 1, 32
-
-    # Unaligned elements each need an address of their own, and so more registers.
-    block_rows = (_TILE_BYTES // itemsize if align >= 4 else 512) // block_neurons
-    neuron_tiles = -(-neurons // block_neurons)
-    programs = _resident_programs(device)
-    if neuron_tiles > programs // 4:
-        programs *= 8  # one wave would fill the GPU unevenly, so run many short ones
-    splits = max(min(programs // neuron_tiles, -(-rows // block_rows)), 1)
-    arguments = (rows, max(inner, 1), neurons, *(stride for each in strides for stride in each))
-    constants = {"LAYOUT": layout, "ALIGN": align, "BLOCK_ROWS": block_rows, "BLOCK_NEURONS": block_neurons}
-    return Plan(splits, (splits * neuron_tiles,), arguments, constants)
+        tile_columns = 32
+    tile_columns = min(tile_columns, 1 << (columns - 1).bit_length())
+    is_nested = outer > 1 or "rows" in runs
+    tile = Tile(elements // tile_columns, tile_columns, row_vector, column_vector, is_nested)
+    return Walk(sizes, strides, runs, tile, columns)
 
 
-def _resident_programs(device: int) -> int:
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device >= 0 else 1
-    return processors * _PROGRAMS_PER_SM
+def _folded(samples: int, neurons: int, plane: int, tensors: int, vector: int) -> Walk:
+    total, columns = samples * neurons * plane, neurons * plane
+    if vector > 1 and total % vector == 0:
+        elements, tile_columns = _TILE_BYTES // VECTOR_BYTES * vector, 128
+    else:
+        elements, tile_columns, vector = _SCALAR_TILE, 512, 1
+    while columns % vector or _padding(columns, tile_columns) > 1.05:
+        columns *= 2
+    rows = _blocks(total, columns)
+    tile = Tile(elements // tile_columns, tile_columns, 1, vector, is_ragged=columns > neurons * plane)
+    last_row, samples = total - (rows - 1) * columns, columns // (neurons * plane)
+    runs: list[Run] = ["columns"] * tensors
+    return Walk((1, rows, columns), [(0, columns, 1)] * tensors, runs, tile, last_row, samples, plane)
+
+
+def _side(size: int, choices: Sequence[int]) -> int:
+    """The longest side of a tile that leaves few lanes idle."""
+    return next((side for side in choices if _padding(size, side) <= 1.15), choices[-1])
+
+
+def _all_match(sizes: Triple, strides: Sequence[Triple], wanted: Triple) -> bool:
+    return all(each[axis] == wanted[axis] for each in strides for axis in range(3) if sizes[axis] > 1)
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _padding(size: int, block: int) -> float:
+    return _blocks(size, block) * block / max(size, 1)
 
 
 def _row_dims(ndim: int, neuron_dim: int) -> tuple[range, range]:
@@ -97,11 +174,12 @@ def _row_dims(ndim: int, neuron_dim: int) -> tuple[range, range]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _collapse(shape: Sequence[int], strides: Sequence[int], neuron_dim: int) -> Strides | None:
+def _collapse(shape: Sequence[int], strides: Sequence[int], neuron_dim: int) -> Triple | None:
+    """The outer, inner and neuron stride, if there are such."""
     merged = []
     for dims in _row_dims(len(shape), neuron_dim):
         moving = [dim for dim in dims if shape[dim] > 1]
         if 0 not in shape and any(strides[a] != strides[b] * shape[b] for a, b in itertools.pairwise(moving)):
             return None
         merged.append(strides[moving[-1]] if moving else 0)
-    return merged[0], strides[neuron_dim], merged[1]
+    return merged[0], merged[1], strides[neuron_dim]

@@ -2,11 +2,9 @@
 
 import triton.language as tl
 
-from ebr_kernels.fused.curves import maths
-from ebr_kernels.fused.tiles import kernel
+from ebr_kernels import maths
 
 
-@kernel
 def penalty_from_sums(
     sums_ptr: tl.tensor, rules_ptr: tl.tensor,
     value_ptr: tl.tensor, shortfall_ptr: tl.tensor, gradient_ptr: tl.tensor,

@@ -1,28 +1,11 @@
-"""Tile addressing for every kernel that walks a tensor. `layout` computes the arguments.
+"""Tile addressing for the kernels that walk a tensor. `layout` computes the arguments.
 
-A program owns BLOCK_NEURONS neurons and every `splits`-th block of rows. LAYOUT names the unit stride:
-
-    rows          neurons; a row is `row * outer_stride`      [B, N], [B, T, N], channels-last
-    nested_rows   neurons; a row needs both row strides       a slice of [B, T, N]
-    planes        the inner axis                              NCHW
-    strided       none, or not the same for every tensor      an expanded gradient
-
-The size of the unit-stride axis and all other strides are multiples of ALIGN.
+A program owns a tile's width of columns, and every `splits`-th block of rows. A block lies within one outer
+index, so finding it takes one division, and no element needs its own.
 """
-
-import inspect
-from collections.abc import Callable
-from typing import Any
 
 import triton
 import triton.language as tl
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit` that never specializes on an integer's value, so a new shape compiles nothing."""
-    parameters = inspect.signature(function).parameters.values()
-    integers = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
-    return triton.jit(function, do_not_specialize=integers)
 
 
 @triton.jit
@@ -32,60 +15,53 @@ def assume_multiple(value: tl.tensor, OF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def program_share(
-    neurons: tl.tensor, LAYOUT: tl.constexpr, ALIGN: tl.constexpr, BLOCK_NEURONS: tl.constexpr
-) -> tuple:
-    """This program's split, the number of splits, its neurons, and which of those exist."""
-    if LAYOUT != "planes":
-        neurons = assume_multiple(neurons, ALIGN)
+def program_share(columns: tl.tensor, TILE: tl.constexpr) -> tuple:
+    """This program's split, the number of splits, and its first column."""
     # The grid is one-dimensional: the other axes stop at 65,535 programs.
-    tiles = tl.cdiv(neurons, BLOCK_NEURONS)
-    neuron = tl.program_id(0) % tiles * BLOCK_NEURONS + tl.arange(0, BLOCK_NEURONS)
-    return tl.program_id(0) // tiles, tl.num_programs(0) // tiles, neuron, neuron < neurons
+    tiles = tl.cdiv(columns, TILE.columns)
+    return tl.program_id(0) // tiles, tl.num_programs(0) // tiles, tl.program_id(0) % tiles * TILE.columns
 
 
 @triton.jit
-def row_block(
-    start: tl.tensor,
-    rows: tl.tensor,
-    mask_ptr: tl.tensor,
-    LAYOUT: tl.constexpr,
-    ALIGN: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-) -> tuple:
-    """A block's rows, which of them exist, and which of them count as evidence."""
-    if LAYOUT == "planes":
-        rows = assume_multiple(rows, ALIGN)
-    row = start * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    exists = row < rows
-    counts = exists
-    if mask_ptr is not None:
-        counts = tl.load(mask_ptr + row, exists, other=0) != 0
-    return row, exists, counts
+def locate(
+    block: tl.tensor, left: tl.tensor, rows: tl.tensor, columns: tl.tensor, last_row: tl.tensor,
+    TILE: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """A block's corner, as its outer index, top row and left column, and which of its elements exist."""
+    outer = 0
+    if TILE.is_nested:
+        blocks = tl.cdiv(rows, TILE.rows)
+        outer = (tl.cast(block, tl.uint32) // blocks.to(tl.uint32)).to(tl.int32)
+        block -= outer * blocks
+    top = block * TILE.rows
+    row, column = tl.arange(0, TILE.rows)[:, None], left + tl.arange(0, TILE.columns)[None, :]
+    height = assume_multiple(rows, TILE.row_vector) - top
+    exists = (row < height) & (column < assume_multiple(columns, TILE.column_vector))
+    if TILE.is_ragged:
+        exists &= (row < height - 1) | (column < assume_multiple(last_row, TILE.column_vector))
+    return (outer, top, left), exists
 
 
 @triton.jit
-def offsets(
-    row: tl.tensor,
-    neuron: tl.tensor,
-    inner: tl.tensor,
-    outer_stride: tl.tensor,
-    neuron_stride: tl.tensor,
-    inner_stride: tl.tensor,
-    LAYOUT: tl.constexpr,
-    ALIGN: tl.constexpr,
+def pointers(
+    base: tl.tensor, strides: tl.tuple, corner: tl.tuple, RUN: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """64-bit element offsets, as [rows, neurons]."""
-    outer_stride = assume_multiple(outer_stride.to(tl.int64), ALIGN)
-    if LAYOUT == "rows":
-        row_offset = row * outer_stride
-    elif LAYOUT == "planes":
-        inner = assume_multiple(inner, ALIGN)
-        row_offset = row // inner * outer_stride + row % inner
-    else:
-        row_offset = row // inner * outer_stride + row % inner * assume_multiple(
-            inner_stride.to(tl.int64), ALIGN
-        )
-    if LAYOUT == "planes" or LAYOUT == "strided":
-        neuron = neuron * assume_multiple(neuron_stride.to(tl.int64), ALIGN)
-    return row_offset[:, None] + neuron[None, :]
+    """The addresses of a block, from 64-bit offsets."""
+    VECTOR: tl.constexpr = TILE.row_vector if RUN == "rows" else TILE.column_vector if RUN == "columns" else 1
+    outer_stride = assume_multiple(strides[0].to(tl.int64), VECTOR)
+    row_stride = 1 if RUN == "rows" else assume_multiple(strides[1].to(tl.int64), VECTOR)
+    column_stride = 1 if RUN == "columns" else assume_multiple(strides[2].to(tl.int64), VECTOR)
+    outer, top, left = corner
+    base += left * column_stride + outer * outer_stride + top * row_stride
+    down = tl.arange(0, TILE.rows)[:, None] * row_stride
+    across = tl.arange(0, TILE.columns)[None, :] * column_stride
+    # The adjacent axis goes last, where it becomes a constant in each instruction.
+    return base + across + down if RUN == "rows" else base + down + across
+
+
+@triton.jit
+def counted_rows(mask_ptr: tl.tensor, corner: tl.tuple, rows: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Which of a block's rows the mask keeps, as [rows, 1]."""
+    outer, top, _ = corner
+    row, rows = tl.arange(0, TILE.rows)[:, None], assume_multiple(rows, TILE.row_vector)
+    return tl.load(mask_ptr + (outer * rows + top) + row, row < rows - top, other=0) != 0

@@ -1,0 +1,41 @@
+"""Makes Triton kernels of the functions in `sums` and `penalty`, with `ebr_kernels.maths` bound into them."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ebr_kernels.maths import bind
+
+# These may point anywhere into a larger tensor, and are too small to need wide loads.
+_UNALIGNED = (
+    "partial_ptr",
+    "dsums_ptr",
+    "sums_ptr",
+    "rules_ptr",
+    "value_ptr",
+    "shortfall_ptr",
+    "gradient_ptr",
+)
+
+
+@functools.cache
+def kernel(function: Callable[..., None], primitives: ModuleType) -> Any:
+    """`function` under `triton.jit`, with its global `maths` running on these primitives.
+
+    Integers are never specialized on, so a new shape compiles nothing.
+    """
+    # As a global, the maths is part of the key under which Triton keeps machine code on disk.
+    copy = FunctionType(function.__code__, {**function.__globals__, "maths": _maths(primitives)})
+    kinds = copy.__annotations__ = function.__annotations__
+    integers = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64]
+    return triton.jit(copy, do_not_specialize=integers, do_not_specialize_on_alignment=_UNALIGNED)
+
+
+@functools.cache
+def _maths(primitives: ModuleType) -> Any:
+    # Triton looks up the names in annotations, and its interpreter looks for `tl`.
+    return bind(primitives, triton.jit, tl.constexpr, Tensor=tl.tensor, str=tl.constexpr, tl=tl)

@@ -1,0 +1,58 @@
+"""The primitives for 16-bit tensors on NVIDIA GPUs, good to the 11 bits that a 16-bit float holds.
+
+Half the bytes leave time for half the instructions, so these lean on the hardware's approximations.
+"""
+
+import triton
+import triton.language as tl
+
+from ebr_kernels.fused import precise
+
+abs, at_least, at_most, where = precise.abs, precise.at_least, precise.at_most, precise.where
+
+
+@triton.jit
+def instruction(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    return tl.inline_asm_elementwise(NAME + ".f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return instruction(x, "tanh.approx")
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return instruction(x * 1.4426950408889634, "ex2.approx.ftz")
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    return instruction(x, "rcp.approx.ftz")
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    # Not from tanh, whose error near -1 would swamp a small result.
+    return reciprocal(1 + exp(-x))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < 2e-3, x + x * x * 0.5, exp(x) - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 1e-2, x - x * x * 0.5, instruction(1 + x, "lg2.approx.ftz") * 0.6931471805599453)
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    # As the precise one, of lower degree. Up to |x| = 4 the tail is off by at most 1.3e-4 of itself.
+    size = tl.abs(x)
+    fit = -1.1500878 + size * (
+        -0.46248835 + size * (-0.049338374 + size * (6.136411e-3 + size * -3.5097884e-4))
+    )
+    tail = instruction(size * fit - 1, "ex2.approx.ftz")
+    return tl.where(x < 0, tail, 1 - tail)

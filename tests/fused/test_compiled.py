@@ -1,0 +1,34 @@
+"""Triton's interpreter hides its compiler and launcher, so `on_the_stub` runs in a process without it."""
+
+import pytest
+import torch
+
+from tests.kernels.test_traps import run_without_interpreter
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver runs the kernels")
+def test_on_the_stub_driver():
+    run_without_interpreter(
+        "-m", "pytest", "-q", "--noconftest", __file__.replace("test_compiled", "on_the_stub")
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("sys.modules['triton'] = None", "Triton could not be imported"),
+        ("os.environ['PATH'] = ''; os.environ.pop('CC', None)", "Failed to find C compiler"),
+    ],
+    ids=["no Triton", "no C compiler"],
+)
+def test_what_keeps_triton_from_running_is_named(damage, cause, tmp_path):
+    script = f"""
+import contextlib, os, sys, torch
+os.environ["TRITON_CACHE_DIR"] = os.environ["TRITON_LIBCUDA_PATH"] = {str(tmp_path)!r}
+torch.cuda.is_available, torch.cuda.device = lambda: True, contextlib.nullcontext
+torch.cuda.get_device_capability = lambda device: (9, 0)
+{damage}
+from ebr_kernels.fused.support import obstacle
+assert {cause!r} in obstacle(0), obstacle(0)
+"""
+    run_without_interpreter("-c", script)
