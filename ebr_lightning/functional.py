@@ -1,18 +1,17 @@
 """The penalty as a function of one tensor of pre-activations."""
 
 import functools
-import math
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Part, Pool, Rule, pooled_penalty, signed_sums
 from ebr_lightning._core.checks import check_choice
-from ebr_lightning.settings import Settings
-
-EvidenceKind = Literal["tanh", "sigmoid", "softsign", "hardtanh", "radial"]
+from ebr_lightning._core.masks import row_mask
+from ebr_lightning.options import Settings
+from ebr_lightning.tracing.activations import EvidenceKind
 
 
 def evidence_penalty(
@@ -73,26 +72,6 @@ def evidence_sums(
     rows = _checked_rows(z, neuron_dim, mask, backend, evidence)
     positive, negative, _ = signed_sums(z, neuron_dim, EVIDENCE_KINDS[evidence], rows, backend)
     return positive, negative
-
-
-def mask_fits(mask: Sequence[int], z: Sequence[int], neuron_dim: int) -> bool:
-    """Whether a mask has the shape of the rows, of their leading axes, or of rows that were flattened."""
-    rows = _row_shape(z, neuron_dim)
-    return list(mask) == rows[: len(mask)] or rows == [math.prod(mask)]
-
-
-def row_mask(mask: Tensor, z: Tensor, neuron_dim: int) -> Tensor | None:
-    """`mask` as booleans in the shape of the rows of `z`, or None if it does not fit them."""
-    if not mask_fits(mask.shape, z.shape, neuron_dim):
-        return None
-    rows, mask = _row_shape(z.shape, neuron_dim), mask.to(z.device, torch.bool)
-    if mask.ndim > len(rows):
-        return mask.reshape(rows)
-    return mask.reshape([*mask.shape, *[1] * (len(rows) - mask.ndim)]).expand(rows)
-
-
-def _row_shape(shape: Sequence[int], neuron_dim: int) -> list[int]:
-    return [size for dim, size in enumerate(shape) if dim != neuron_dim % len(shape)]
 
 
 def check_pre_activations(z: Tensor, neuron_dim: int) -> None:

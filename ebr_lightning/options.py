@@ -1,13 +1,122 @@
-"""The options that the callback, the mixin and the regularizer share."""
+"""The penalty's options and their defaults, checked in one place for every interface.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+`docs/method.md` gives the measurements behind the defaults.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, get_args
 
-from ebr_kernels import Backend
-from ebr_lightning._core.checks import check_choice
-from ebr_lightning.settings import Settings
+from ebr_kernels import Backend, Mode, Rule
+from ebr_lightning._core.checks import check_choice, check_count, check_number
 from ebr_lightning.tracing import Layers, Masks
+
+# The paper's rule gives 0.01 at ten classes, which is too little to hold tanh nets at high learning rates.
+THRESHOLD_FRACTION = 0.04
+
+# The strengths of a layer of up to this many neurons. See `default_strength` for wider ones.
+NARROW_NEURONS = 10
+BOUNDED_STRENGTH = 0.2  # tanh, sigmoid and other activations whose own output is the evidence
+UNBOUNDED_STRENGTH = 0.003  # ReLU, GELU and the like
+
+_THRESHOLD_RULES = ("threshold", "threshold_fraction", "num_classes", "class_counts")
+
+# The paper asks for a tenth of the rarest class on each side.
+_SHARE_OF_CLASS = 0.1
+
+
+def default_strength(bounded: bool, neurons: int) -> float:
+    """The strength of a layer for which the user gives none."""
+    # The penalty is a sum over neurons, so a wide layer shares out what a narrow bounded one gets.
+    ceiling = BOUNDED_STRENGTH * min(NARROW_NEURONS / neurons, 1)
+    if bounded:
+        return ceiling
+    # A narrow ReLU layer loses signal with every row that a neuron shuts out. A wider one can afford to, and
+    # at high learning rates a weak penalty there revives neurons without holding them.
+    return min(UNBOUNDED_STRENGTH * max(neurons / NARROW_NEURONS, 1), ceiling)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What is asked of a layer's neurons. Give at most one of the four threshold rules.
+
+    Args:
+        threshold: The evidence required on each side, in rows.
+        threshold_fraction: The same as a share of the batch's rows. The default rule.
+        num_classes: Requires `0.1 / num_classes` of the rows, as the paper does.
+        class_counts: Samples in each class, as a sequence or by class. Requires a tenth of the rarest
+            class's share of the rows.
+        strength: The penalty's weight. The default depends on the activation and the layer's width.
+        mode: "softmin", or "min" for the paper's Equation 1.
+        revive: Whether to push a hyperplane that has left the data back towards it.
+    """
+
+    threshold: float | None = None
+    threshold_fraction: float | None = None
+    num_classes: int | None = None
+    class_counts: Sequence[float] | Mapping[Any, float] | None = None
+    strength: float | None = None
+    mode: Mode = "softmin"
+    revive: bool = True
+
+    def __post_init__(self) -> None:
+        given = [name for name in _THRESHOLD_RULES if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the threshold. Give only one of them.")
+        for name in ("threshold", "threshold_fraction", "strength"):
+            if getattr(self, name) is not None:
+                self._set(
+                    name, check_number(name, _plain(getattr(self, name)), allow_zero=name == "strength")
+                )
+        if self.num_classes is not None:
+            self._set("num_classes", check_count("num_classes", _plain(self.num_classes)))
+        if self.class_counts is not None:
+            counts = (
+                self.class_counts.values() if isinstance(self.class_counts, Mapping) else self.class_counts
+            )
+            self._set("class_counts", [check_number("class_counts", _plain(each)) for each in counts])
+            if not self.class_counts:
+                raise ValueError("class_counts is empty. Give the number of samples in each class.")
+        if self.threshold_fraction is not None and self.threshold_fraction >= 0.5:
+            raise ValueError(
+                f"No batch can meet threshold_fraction={self.threshold_fraction}: both sides of a hyperplane "
+                "cannot hold half of the rows or more. Use less than 0.5, or `threshold` for a row count."
+            )
+        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("revive", self.revive, (True, False))
+
+    def overridden(self, changes: Mapping[str, Any]) -> "Settings":
+        """A copy with `changes`, in which a new threshold rule replaces the old one."""
+        names = [field.name for field in fields(Settings)]
+        for name in changes:
+            check_choice("A per-layer setting", name, names)
+        kept = {name: getattr(self, name) for name in names}
+        if changes.keys() & _THRESHOLD_RULES:
+            kept |= dict.fromkeys(_THRESHOLD_RULES)
+        return Settings(**{**kept, **changes})
+
+    def rule(self, bounded: bool, radial: bool, neurons: int) -> Rule:
+        """The numbers that the kernels take, for a layer of this kind and width."""
+        return Rule(
+            strength=default_strength(bounded, neurons) if self.strength is None else self.strength,
+            threshold=self.threshold or 0.0,
+            threshold_fraction=self._fraction(),
+            softmin=self.mode == "softmin",
+            revive=self.revive and not radial,
+            two_sided=not radial,
+        )
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _fraction(self) -> float:
+        if self.threshold is not None:
+            return 0.0
+        if self.num_classes is not None:
+            return _SHARE_OF_CLASS / self.num_classes
+        if self.class_counts is not None:
+            return _SHARE_OF_CLASS * min(self.class_counts) / sum(self.class_counts)
+        return self.threshold_fraction or THRESHOLD_FRACTION
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,21 +130,24 @@ class Options(Settings):
         overrides: Different `Settings` for some layers, by name, glob or type, such as
             `{"encoder.*": {"strength": 0.01}}`. Later entries win.
         schedule: Maps the optimizer step to a factor on every strength.
+        every_n_steps: Apply the penalty at every n-th step only, n times as strongly.
         mask: Maps a batch to a tensor that is nonzero at the rows that count, such as an attention mask; or
             to a dict of such tensors by layer name or glob.
         sync_ranks: Whether to sum evidence over all ranks, so that the split of a batch does not matter.
-        backend: "auto" takes Triton for CUDA tensors other than float64, and PyTorch elsewhere.
+        backend: "auto" takes Triton on CUDA and Numba on a CPU, and PyTorch where neither can run.
     """
 
     layers: Layers | None = None
     overrides: Mapping[Any, Mapping[str, Any]] | None = None
     schedule: Callable[[int], float] | None = None
+    every_n_steps: int = 1
     mask: Callable[[Any], Masks] | None = None
     sync_ranks: bool = True
     backend: Backend = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._set("every_n_steps", check_count("every_n_steps", self.every_n_steps))
         check_choice("backend", self.backend, get_args(Backend))
         check_choice("sync_ranks", self.sync_ranks, (True, False))
         for changes in (self.overrides or {}).values():
@@ -47,3 +159,7 @@ class Options(Settings):
         for name, argument in (("schedule", "step"), ("mask", "batch")):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} must be a function of the {argument}, not {getattr(self, name)!r}.")
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if hasattr(number, "item") else number

@@ -18,7 +18,9 @@ from benchmarks.training.data import prepare
 from benchmarks.training.results import Results
 from benchmarks.training.spec import Measurement, Method, Task
 from benchmarks.training.train_stacked import StackedRun, default_strengths
-from ebr_lightning import defaults
+from ebr_lightning import options
+from ebr_lightning.centering import limit
+from ebr_lightning.centering import start as centering
 
 LOADERS: dict[str, Callable[[Path], Splits]] = {
     "fashion-mnist": datasets.load_idx_folder,
@@ -122,9 +124,9 @@ class Runner:
     def _digest(self, task: Task, method: Method, every_epoch: bool) -> str:
         parts: list[object] = [task, method, every_epoch, self.options.float32]
         if method.penalty is not None:
-            parts += [default_strengths(task), defaults.THRESHOLD_FRACTION]
+            parts += [default_strengths(task), options.THRESHOLD_FRACTION]
         if method.center:
-            parts += [defaults.BOUNDED_SPREAD, defaults.UNBOUNDED_MEAN, defaults.UNBOUNDED_SPREAD]
+            parts += [centering.BOUNDED_SPREAD, centering.UNBOUNDED_MEAN, centering.UNBOUNDED_SPREAD]
         if method.limit_steps:
-            parts.append(defaults.STEP_LIMIT)
+            parts.append(limit.STEP_LIMIT)
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]

@@ -15,7 +15,8 @@ from benchmarks.datasets import Splits
 from benchmarks.training.data import Batches
 from benchmarks.training.models import build
 from benchmarks.training.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
-from ebr_lightning import CenteringCallback, EBRCallback, defaults
+from ebr_lightning import CenteringCallback, EBRCallback
+from ebr_lightning.centering.limit import STEP_LIMIT
 
 _PRETRAINED_SAMPLE = 250
 
@@ -45,7 +46,7 @@ def fit(task: Task, method: Method, data: Splits, seed: int, bfloat16: bool) -> 
     if method.penalty is not None:
         callbacks.append(EBRCallback(verbose=False, **method.penalty))
     if method.center:
-        callbacks.append(CenteringCallback(step_limit=defaults.STEP_LIMIT if method.limit_steps else None))
+        callbacks.append(CenteringCallback(step_limit=STEP_LIMIT if method.limit_steps else None))
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():

@@ -14,7 +14,8 @@ from benchmarks.training.data import Batches
 from benchmarks.training.models import build
 from benchmarks.training.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
 from benchmarks.training.stacked import StackedMLP, cross_entropies
-from ebr_lightning import StepLimit, center_hyperplanes, defaults, evidence_penalty
+from ebr_lightning import StepLimit, center_hyperplanes, evidence_penalty
+from ebr_lightning.options import default_strength
 
 _PATIENCE = 10
 _SATURATED = 0.9
@@ -136,4 +137,4 @@ class StackedRun:
 
 
 def default_strengths(task: Task) -> list[float]:
-    return [defaults.strength(task.activation == "tanh", width) for width in task.widths]
+    return [default_strength(task.activation == "tanh", width) for width in task.widths]

@@ -1,7 +1,7 @@
 """Routes the calls of one object's method through a wrapper, and undoes that."""
 
 import copy
-import functools
+import types
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ class Patch:
     is_on = False
     """False once removed. Someone may still hold the stand-in, which must then only call `inner`."""
     _is_buried = False
-    _replaced: Callable[..., Any] | None = None
+    replaced: Callable[..., Any] | None = None
 
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self._name = owner, name
@@ -29,7 +29,7 @@ class Patch:
         attributes = self.owner.__dict__
         current = attributes.get(self._name)
         if current is None or not (self._is_buried or self in _stack(current)):
-            self._replaced, self.inner = current, getattr(self.owner, self._name)
+            self.replaced, self.inner = current, getattr(self.owner, self._name)
             # torch.compile guards on a callable object's identity but on a method's code, which identical
             # blocks share.
             attributes[self._name] = self.__call__
@@ -41,15 +41,19 @@ class Patch:
         top = attributes.get(self._name)
         if getattr(top, "__self__", None) is not self:
             for above in _stack(top):
-                if getattr(above._replaced, "__self__", None) is self:
-                    above.inner, above._replaced = self.inner, self._replaced
+                if getattr(above.replaced, "__self__", None) is self:
+                    above.inner, above.replaced = self.inner, self.replaced
                     return
             # Another library has wrapped the stand-in. Wrapping that in turn would call in a circle.
             self._is_buried = top is not None and (was_on or self._is_buried)
-        elif self._replaced is None:
+        elif self.replaced is None:
             del attributes[self._name]
         else:
-            attributes[self._name] = self._replaced
+            attributes[self._name] = self.replaced
+
+    def beneath(self) -> list["Patch"]:
+        """The patches of the same method that were on before this one."""
+        return _stack(self.replaced)
 
     def __enter__(self) -> Self:
         self.install()
@@ -60,15 +64,15 @@ class Patch:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = object.__new__(type(self))
-        clone.inner = clone._replaced = copy.deepcopy(self._plain_method(), memo)
+        clone.inner = clone.replaced = copy.deepcopy(self._plain_method(), memo)
         return clone
 
     def __reduce__(self) -> tuple:
-        """Unpickles as the plain method, so that the file loads where this library is not installed."""
-        return functools.partial, (self._plain_method(),)
+        """The stand-in unpickles as the plain method, so the file loads without this library."""
+        return types.SimpleNamespace, (), {"__call__": self._plain_method()}
 
     def _plain_method(self) -> Callable[..., Any]:
-        return self._replaced or functools.partial(getattr(type(self.owner), self._name), self.owner)
+        return self.replaced or types.MethodType(getattr(type(self.owner), self._name), self.owner)
 
 
 class _Wrapped(Patch):
@@ -89,9 +93,9 @@ def is_replaced(owner: object, name: str) -> bool:
     """Whether anything but a `Patch` stands in for the class's method."""
     method = vars(owner).get(name)
     patches = _stack(method)
-    method = patches[-1]._replaced if patches else method
+    method = patches[-1].replaced if patches else method
     plain = getattr(type(owner), name, None)
-    return method is not None and getattr(method, "__func__", getattr(method, "func", None)) is not plain
+    return method is not None and getattr(method, "__func__", None) is not plain
 
 
 def _stack(method: object) -> list[Patch]:
@@ -99,5 +103,5 @@ def _stack(method: object) -> list[Patch]:
     patches = []
     while isinstance(patch := getattr(method, "__self__", None), Patch):
         patches.append(patch)
-        method = patch._replaced
+        method = patch.replaced
     return patches

@@ -4,6 +4,8 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from ebr_lightning._core.private import never_compiled
+
 
 class _Switch(threading.local):
     def __init__(self) -> None:
@@ -24,5 +26,6 @@ def paused() -> Iterator[None]:
         _SWITCH.is_paused = before
 
 
+@never_compiled
 def is_paused() -> bool:
     return _SWITCH.is_paused

@@ -5,10 +5,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from ebr_lightning import defaults
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
 from ebr_lightning._core.checks import check_format_version, check_number
-from ebr_lightning.centering.limit import StepLimit
+from ebr_lightning.centering.limit import STEP_LIMIT, StepLimit
 from ebr_lightning.centering.start import center_hyperplanes
 from ebr_lightning.tracing import Layers
 from ebr_lightning.trainer.base import Callback
@@ -35,7 +34,7 @@ class CenteringCallback(Callback):
         self,
         *,
         layers: Layers | None = None,
-        step_limit: float | None = defaults.STEP_LIMIT,
+        step_limit: float | None = STEP_LIMIT,
         forward: Callable[[Any, Any], object] | None = None,
     ) -> None:
         if step_limit is not None:

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ebr_lightning import defaults
 from ebr_lightning._core.checks import check_number
 from ebr_lightning._core.isolation import check_unsharded
 
 # Layers whose weight has one row a neuron.
 HyperplaneLayer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+# The longest optimizer step that a neuron may take by default, relative to the length of its weights.
+STEP_LIMIT = 0.01
 
 # Shorter weight vectors move as if they had this length, so that a layer that starts at zero can leave it.
 _MIN_LENGTH = 0.1
@@ -25,7 +27,7 @@ class StepLimit:
     step to the next, so ranks agree and there is nothing to checkpoint. It copies those weights each step.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, limit: float = defaults.STEP_LIMIT) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, limit: float = STEP_LIMIT) -> None:
         check_number("limit", limit)
         check_unsharded(model)
         self.limit = limit

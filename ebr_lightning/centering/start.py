@@ -10,12 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ebr_lightning import defaults
 from ebr_lightning._core.isolation import isolated, unwrapped
 from ebr_lightning._core.pause import paused
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.centering.limit import HyperplaneLayer
-from ebr_lightning.tracing import HiddenTest, Kind, Layers, Listener, Site, Tap, Tracer
+from ebr_lightning.tracing import Kind, Layers, Listener, Tracer, Verdict
+from ebr_lightning.tracing.plan import NOT_LAYERS
+
+# Where centering puts pre-activations. Both choices keep a new network close to linear, however deep it is:
+# tanh on its straight part, and ReLU open for five rows in six.
+BOUNDED_SPREAD = 0.3
+UNBOUNDED_MEAN = 1.0
+UNBOUNDED_SPREAD = 1.0
 
 # Fewer rows give a spread so uncertain that dividing by it can blow a neuron up.
 _MIN_ROWS = 8
@@ -70,44 +76,31 @@ def center_hyperplanes(
                     dist.broadcast(parameter, src=0)
     # A surrounding autocast block would go on using its casts of the old weights.
     torch.clear_autocast_cache()
-    return [site.name for site in sites.values()]
+    return [verdict.name for verdict in sites.values()]
 
 
 class _Survey(Listener):
-    """Notes each activation, and whether its input is a layer's untouched output."""
-
-    def __init__(self) -> None:
-        self.sources: list[tuple[Tap, None]] = []
-        self.sites: list[tuple[Site, bool, int]] = []
-        self._output: Tensor | None = None
-        self._version = 0
-
-    def after_source(self, source: Tap, output: Tensor) -> None:
-        self.sources.append((source, None))
-        self._output, self._version = output, output._version
-
-    def before_activation(self, site: Site, z: Tensor) -> None:
-        is_direct = z is self._output and z._version == self._version
-        self.sites.append((site, is_direct, len(self.sources)))
+    sees_no_grad = True
 
 
-def _find_sites(model: nn.Module, run: Callable[[], object], layers: Layers | None) -> dict[Any, Site]:
-    survey = _Survey()
-    with Tracer(model, survey, layers) as tracer, tracer.watching_functions():
+def _find_sites(model: nn.Module, run: Callable[[], object], layers: Layers | None) -> dict[Any, Verdict]:
+    with Tracer(model, _Survey(), layers) as tracer, tracer.watching():
         run()
-    is_hidden = HiddenTest(survey.sources)
-    sites: dict[Any, Site] = {}
+    sites: dict[Any, Verdict] = {}
     left = {}
-    for site, is_direct, sources_before in survey.sites:
-        source = site.source
-        is_wanted = site.selected and source.is_trainable() and is_hidden(source, None, sources_before)
+    for verdict in tracer.plan().verdicts.values():
+        source = verdict.source
         # A normalisation layer already decides where the hyperplanes lie.
-        if not is_wanted or source.is_norm or site.ordinal:
+        if (
+            verdict.reason in NOT_LAYERS
+            or not (verdict.is_selected and verdict.is_trainable)
+            or source.is_norm
+        ):
             continue
-        if obstacle := _obstacle(source.module, site.kind, is_direct):
-            left[site.name] = f"{site.name} {obstacle}"
+        if obstacle := _obstacle(verdict):
+            left[verdict.name] = f"{verdict.name} {obstacle}"
         else:
-            sites.setdefault(source.module, site)
+            sites.setdefault(source.module, verdict)
     reasons = "; ".join(left.values())
     if not sites:
         raise ValueError(
@@ -121,8 +114,11 @@ def _find_sites(model: nn.Module, run: Callable[[], object], layers: Layers | No
     return sites
 
 
-def _obstacle(module: nn.Module, kind: Kind, is_direct: bool) -> str | None:
-    if kind.radial or not isinstance(module, HyperplaneLayer):
+def _obstacle(verdict: Verdict) -> str | None:
+    module = verdict.source.module
+    if verdict.reason is not None:
+        return f"is left out, as {verdict.reason}"
+    if verdict.site.kind.radial or not isinstance(module, HyperplaneLayer):
         return f"is a {type(module).__name__}"
     if module.bias is None:
         return "has no bias"
@@ -130,7 +126,7 @@ def _obstacle(module: nn.Module, kind: Kind, is_direct: bool) -> str | None:
         isinstance(each, nn.Parameter) and each.requires_grad for each in (module.weight, module.bias)
     ):
         return "has a frozen or computed weight or bias"
-    return None if is_direct else "has its output changed before the activation"
+    return None if verdict.is_direct else "has its output changed before the activation"
 
 
 def _orthogonalize(layer: HyperplaneLayer) -> None:
@@ -142,24 +138,24 @@ def _orthogonalize(layer: HyperplaneLayer) -> None:
     layer.weight.copy_((basis.T if is_wide else basis).reshape(layer.weight.shape))
 
 
-def _center(pending: dict[Any, Site], layer: Any, inputs: object, z: Tensor) -> Tensor:
+def _center(pending: dict[Any, Verdict], layer: Any, inputs: object, z: Tensor) -> Tensor:
     """Rescales and shifts `layer`, and returns its new output, so that one pass serves all layers."""
-    site = pending.pop(layer, None)
-    if site is None:  # a layer that runs twice is centered on its first input
+    verdict = pending.pop(layer, None)
+    if verdict is None:  # a layer that runs twice is centered on its first input
         return z
     axis = z.ndim - (layer.weight.ndim - 1)
     neurons_last = _widened(z.movedim(axis, -1))
     rows = neurons_last.reshape(-1, z.shape[axis])
     if len(rows) < _MIN_ROWS:
-        raise ValueError(f"Centering needs {_MIN_ROWS} rows or more, but {site.name} saw {len(rows)}.")
+        raise ValueError(f"Centering needs {_MIN_ROWS} rows or more, but {verdict.name} saw {len(rows)}.")
     spread, mean = torch.std_mean(rows, dim=0)
     if not spread.isfinite().all():
-        raise ValueError(f"Cannot center {site.name}: its output holds NaN or infinity. Check the batch.")
+        raise ValueError(f"Cannot center {verdict.name}: its output holds NaN or infinity. Check the batch.")
     varies = spread > 4 * torch.finfo(z.dtype).eps * mean.abs()
     if not varies.any():
-        raise ValueError(f"Cannot center {site.name}: its output is the same for every row of the batch.")
+        raise ValueError(f"Cannot center {verdict.name}: its output is the same for every row of the batch.")
 
-    target_mean, target_spread = _target(site.kind)
+    target_mean, target_spread = _target(verdict.site.kind)
     scale = torch.where(varies, target_spread / spread, 1)
     layer.weight.mul_(scale.view(-1, *[1] * (layer.weight.ndim - 1)))
     layer.bias.copy_((layer.bias - mean) * scale + target_mean)
@@ -169,8 +165,8 @@ def _center(pending: dict[Any, Site], layer: Any, inputs: object, z: Tensor) -> 
 def _target(kind: Kind) -> tuple[float, float]:
     """The pre-activations' mean and standard deviation."""
     if kind.bounded:
-        return kind.squash.center, defaults.BOUNDED_SPREAD / kind.squash.gain
-    return defaults.UNBOUNDED_MEAN, defaults.UNBOUNDED_SPREAD
+        return kind.squash.center, BOUNDED_SPREAD / kind.squash.gain
+    return UNBOUNDED_MEAN, UNBOUNDED_SPREAD
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from ebr_lightning._core.pause import is_paused
 from ebr_lightning.fisher import Batch
 from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
 from ebr_lightning.geometry.probes import check_count
-from ebr_lightning.trainer.injection import PenaltyCallback
+from ebr_lightning.trainer.injection import PenaltyCallback, is_due
 
 _SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 
@@ -68,10 +68,7 @@ class GeometryCallback(PenaltyCallback):
         super().on_train_batch_end(trainer, pl_module, *args)
 
     def is_due(self, trainer: Trainer) -> bool:
-        # With several optimizers `global_step` jumps, and could land on a multiple at every batch.
-        automatic = trainer.lightning_module.automatic_optimization
-        step = trainer.global_step if automatic else trainer.fit_loop.total_batch_idx
-        return self.strength > 0 and step % self.every_n_steps == 0
+        return self.strength > 0 and is_due(trainer, self.every_n_steps)
 
     def weighted(self, value: Tensor) -> Tensor:
         self._latest = value.detach()

@@ -9,10 +9,12 @@ from torch import Tensor
 from ebr_kernels import EVIDENCE_KINDS, Backend, Squash
 from ebr_kernels.statistics import neuron_statistics
 from ebr_lightning._core.checks import check_choice, check_number
-from ebr_lightning.functional import EvidenceKind, check_pre_activations, row_mask
+from ebr_lightning._core.masks import row_mask
+from ebr_lightning.functional import check_pre_activations
 from ebr_lightning.metrics import neurons
 from ebr_lightning.metrics.base import AdditiveMetric
-from ebr_lightning.settings import Settings
+from ebr_lightning.options import Settings
+from ebr_lightning.tracing.activations import EvidenceKind
 
 
 class NeuronMetric(AdditiveMetric):

@@ -1,7 +1,7 @@
 """The health of every hidden layer at one moment, as numbers, as a table and as a sentence."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -101,8 +101,8 @@ class Diagnosis:
         ]
         return "\n".join([*lines, "", *map(_printable, [*self.omissions(), self.verdict])])
 
-    def omissions(self) -> list[str]:
-        return [f"Not measured: {name}, as {reason}." for name, reason in self.unseen.items()]
+    def omissions(self, names: Iterable[str] | None = None) -> list[str]:
+        return [f"Not measured: {name}, as {self.unseen[name]}." for name in names or self.unseen]
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"layers": [tuple(layer) for layer in self.layers]}

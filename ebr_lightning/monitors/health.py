@@ -1,6 +1,5 @@
 """`HealthMonitor`: one-sided, dead, dormant and saturated neurons, layer by layer."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Literal
@@ -8,14 +7,15 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from ebr_lightning import defaults
+from ebr_lightning._core.isolation import uncompiled
 from ebr_lightning._core.patching import Patch, patched
 from ebr_lightning.monitors.base import Monitor
 from ebr_lightning.monitors.diagnosis import HEADINGS, Diagnosis
 from ebr_lightning.monitors.history import TOTAL, Measurement
 from ebr_lightning.monitors.probe import Probe
-from ebr_lightning.options import Options
+from ebr_lightning.options import THRESHOLD_FRACTION, Options
 from ebr_lightning.tracing import Layers, Masks
+from ebr_lightning.tracing.plan import NOT_LAYERS
 
 
 class HealthMonitor(Monitor):
@@ -40,14 +40,14 @@ class HealthMonitor(Monitor):
         validation_batches: int | None = None,
         layers: Layers | None = None,
         mask: Callable[[Any], Masks] | None = None,
-        threshold_fraction: float = defaults.THRESHOLD_FRACTION,
+        threshold_fraction: float = THRESHOLD_FRACTION,
     ) -> None:
         super().__init__(every_n_steps, on, validation_batches)
         Options(mask=mask, threshold_fraction=threshold_fraction)  # checks them
         self.layers, self.mask, self.threshold_fraction = layers, mask, threshold_fraction
         self.diagnosis: Diagnosis | None = None
         self._probe: Probe | None = None
-        self._undo: contextlib.ExitStack | None = None
+        self._patches: list[Patch] = []
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"diagnosis": self.diagnosis and self.diagnosis.state_dict()}
@@ -57,29 +57,30 @@ class HealthMonitor(Monitor):
         self.diagnosis = state_dict["diagnosis"] and Diagnosis.from_state_dict(state_dict["diagnosis"])
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        if self._undo is not None:  # the module skipped the last batch
-            self.end_batch(trainer)
+        self.end_batch(trainer)  # the module may have skipped the last batch
         probe, strategy = self._probe_for(pl_module), trainer.strategy
         # Hooks would also take in the optimizer, and the forward passes of other callbacks.
         step = "training_step" if self.on == "train" else "validation_step"
-        self._undo = contextlib.ExitStack()
-        self._undo.enter_context(_running_inside(strategy, step, functools.partial(probe.watching, batch)))
-        if self.on == "train":
-            self._undo.enter_context(_running_inside(strategy, "backward", probe.attached))
+        self._patches = [_running_inside(strategy, step, functools.partial(probe.watching, batch))]
+        if self.on == "train":  # a checkpoint must recompute its block as eagerly as it first ran
+            self._patches.append(_running_inside(strategy, "backward", uncompiled))
+        for patch in self._patches:
+            patch.install()
 
     def end_batch(self, trainer: Trainer) -> None:
-        # Wrappers come off in the reverse of the order in which they went on.
-        for callback in reversed(trainer.callbacks):  # type: ignore[attr-defined]
-            if isinstance(callback, HealthMonitor) and callback._undo is not None:
-                callback._undo.close()
-                callback._undo = None
+        for patch in self._patches:
+            patch.remove()
+        self._patches = []
 
     def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
         diagnosis = self._probe_for(pl_module).diagnosis()
         if diagnosis is None or not diagnosis.layers:
             return {}
-        if diagnosis.unseen and (self.diagnosis is None or diagnosis.unseen != self.diagnosis.unseen):
-            rank_zero_warn(" ".join(diagnosis.omissions()))
+        known = self.diagnosis.unseen if self.diagnosis else {}
+        if new := [
+            name for name, why in diagnosis.unseen.items() if name not in known and why not in NOT_LAYERS
+        ]:
+            rank_zero_warn(" ".join(diagnosis.omissions(new)))
         self.diagnosis = diagnosis
         measurement = {}
         for quantity in HEADINGS:
@@ -94,13 +95,15 @@ class HealthMonitor(Monitor):
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         self.end_batch(trainer)
+        if self._probe is not None:
+            self._probe.tracer.detach()  # in case Ctrl-C cut that short
         self._probe = None
 
     def on_exception(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
         self.teardown(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_probe": None, "_undo": None}
+        return vars(self) | {"_probe": None, "_patches": []}
 
     def _probe_for(self, pl_module: LightningModule) -> Probe:
         # Built at first use: after configure_model, and after the strategy has wrapped the layers.

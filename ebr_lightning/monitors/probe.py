@@ -8,32 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ebr_kernels import Squash
-from ebr_kernels.statistics import neuron_statistics
+from ebr_kernels import Squash, neuron_statistics
 from ebr_lightning._core.isolation import uncompiled
+from ebr_lightning._core.private import DisableTorchFunction, without_dispatch_modes
 from ebr_lightning.metrics import neurons
 from ebr_lightning.metrics.base import AdditiveMetric
 from ebr_lightning.monitors.diagnosis import Diagnosis, LayerHealth
-from ebr_lightning.regularizer.checks import check_masks
-from ebr_lightning.regularizer.layers import Spec
-from ebr_lightning.regularizer.log import Call
-from ebr_lightning.settings import Settings
-from ebr_lightning.tracing import (
-    HiddenTest,
-    Layers,
-    Listener,
-    Masks,
-    Node,
-    Site,
-    Tap,
-    Tracer,
-    in_backward,
-    node_of,
-)
-from ebr_lightning.tracing.graph import activated
-from ebr_lightning.tracing.selection import is_named_exactly
+from ebr_lightning.options import Settings
+from ebr_lightning.tracing import Layers, Listener, Masks, Site, Tap, Tracer, Verdict, Watcher
+from ebr_lightning.tracing.masks import mask_holder, mask_obstacles, rows_of
+from ebr_lightning.tracing.plan import FEEDS_FROZEN, GATE, NOT_LAYERS, OUTPUT
+from ebr_lightning.tracing.watcher import Activate
 
 # Counts the batches in which the model ran at all.
 _RAN = "ran"
@@ -41,6 +27,8 @@ _RAN = "ran"
 
 class Probe(Listener):
     """Sums statistics of each hidden activation's input and output. The options are `HealthMonitor`'s."""
+
+    sees_no_grad = True
 
     def __init__(
         self,
@@ -53,47 +41,23 @@ class Probe(Listener):
         self._rule = Settings(threshold_fraction=threshold_fraction).rule(
             bounded=False, radial=False, neurons=1
         )
-        self._tracer = Tracer(model, self, layers)
+        self.tracer = Tracer(model, self, layers)
         self._mask = mask
-        self._layers = layers
-        self._unseen = self._tracer.unreachable
+        self._unseen = dict(self.tracer.unreachable)
         self._totals = _Totals(sync_on_compute=sync_ranks)
-        self._calls: list[Call] = []
-        self._sources: list[tuple[Tap, Node | None]] = []
-        self._current: Call | None = None
-        self._outputs: set[tuple] = set()
-        self._activating: set[Tap] = set()
-        self._checked: set[Tap] = set()
 
     @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
-        """Enough for a backward pass, in which checkpointing must recompute just what ran the first time."""
-        if self._tracer in Tracer.attached:
-            yield
-            return
-        # One eager batch now and then costs far less than compiling the model a second time.
-        with uncompiled(), self._tracer:
-            yield
-
-    @contextlib.contextmanager
-    def watching(self, batch: Any, survey: bool = False) -> Iterator[None]:
-        """Adds the forward passes inside to the sums.
-
-        With `survey` it only reads their graph, which tells later passes that have none what the outputs are.
-        """
-        self._tracer.set_masks(None if self._mask is None else self._mask(batch))
+    def watching(self, batch: Any) -> Iterator[None]:
+        """Adds the forward passes inside to the sums."""
         try:
-            with self.attached(), self._tracer.watching_functions():
+            self.tracer.set_masks(None if self._mask is None else self._mask(batch))
+            # One eager batch now and then costs far less than compiling the model a second time.
+            with uncompiled(), self.tracer, self.tracer.watching():
                 yield
-            self._note_missed_activations()
-            if survey:
-                self._note_outputs()
-            else:
-                self._add_hidden_calls()
+            self._add_layers()
         finally:
-            self._calls, self._sources, self._current = [], [], None
-            self._tracer.set_masks(None)
-            self._tracer.rewind()
+            self.tracer.set_masks(None)
+            self.tracer.rewind()
 
     def diagnosis(self) -> Diagnosis | None:
         """Uses up the sums. None if the model did not run. With `sync_ranks`, every rank must call this."""
@@ -111,76 +75,59 @@ class Probe(Listener):
             raise RuntimeError("\n".join([advice, *diagnosis.omissions()]))
         return diagnosis
 
-    def after_source(self, source: Tap, output: Tensor) -> None:
-        if not in_backward():
-            self._sources.append((source, output.grad_fn))
+    def activation(
+        self, watcher: Watcher, site: Site, source: Tap | None, z: Tensor, activate: Activate
+    ) -> tuple[Any, Any]:
+        """Keeps the statistics of `z` and of the output or, if the mask is not known yet, copies of both."""
+        if not (source is None or source.selected or site.host.selected) or not z.numel():
+            return activate(z), None
+        must_wait = source is None and self.tracer.masks_differ
+        mask = mask_holder(source, site.host).mask
+        before = z.detach().clone() if must_wait else _input_statistics(site, z, mask)
+        y = output = activate(z)
+        if site.kind.name == "topk":
+            y = torch.zeros_like(z).scatter(site.axes[0], output[1], output[0].detach())  # type: ignore[arg-type]
+        if not isinstance(y, Tensor) or y.shape != z.shape:
+            return output, "its output has another shape than its input"
+        after = y.detach().clone() if must_wait else _statistics(site, y, mask, neurons.IDENTITY)
+        return output, (must_wait, before, after)
 
-    def before_activation(self, site: Site, z: Tensor) -> None:
-        self._current = None
-        self._activating.add(site.source)
-        if in_backward() or not site.selected or not z.numel():
-            return
-        if torch._C._are_functorch_transforms_active():
-            self._unseen[site.name] = "it runs inside a torch.func transform"
-            return
-        call = self._current = Call(site)
-        call.shape, call.sources_before = z.shape, len(self._sources)
-        # A bounded activation's evidence is its output, scaled to [-1, 1].
-        limit = neurons.SATURATION_THRESHOLD if site.kind.bounded else None
-        call.sums = _statistics(site, z, site.kind.squash, limit)
-
-    def after_activation(self, site: Site, y: Tensor) -> None:
-        call, self._current = self._current, None
-        if call is None or call.sums is None:
-            return
-        if y.shape != call.shape:
-            self._unseen[site.name] = "its output has another shape than its input"
-            return
-        call.sums = torch.stack([call.sums, _statistics(site, y, neurons.IDENTITY, None)])
-        call.node = node_of(y)
-        self._calls.append(call)
-
-    def _note_missed_activations(self) -> None:
-        """Those that show in the graph though the tracer did not see them, as inside TorchScript."""
-        new = {tap for tap, node in self._sources if node is not None} - self._checked
-        self._checked |= new
-        if quiet := {tap for tap in new - self._activating if tap.selected}:
-            missed = quiet & activated(self._sources, {call.node for call in self._calls})
-            for name in sorted(tap.name for tap in missed):
-                self._unseen[name] = "its activation runs where it cannot be watched"
-
-    def _note_outputs(self) -> None:
-        hidden = {call.key for call in self._hidden_calls()}
-        for call in self._calls:
-            # By their order alone, all of a model's heads but the last would pass for hidden layers.
-            if call.key not in hidden and call.sources_before < len(self._sources):
-                self._outputs.add(call.key)
-                self._unseen[call.site.name] = "it is an output"
-
-    def _hidden_calls(self) -> list[Call]:
-        is_hidden = _FeedsAnyLayer(self._sources)
-        return [
-            call
-            for call in self._calls
-            if is_named_exactly(call.site, self._layers)
-            or (call.key not in self._outputs and is_hidden(call.site.source, call.node, call.sources_before))
-        ]
-
-    def _add_hidden_calls(self) -> None:
-        calls = [
-            (Spec(call.site.name, call.site.kind.name, call.width, self._rule), call)
-            for call in self._hidden_calls()
-        ]
-        check_masks(calls)
+    def _add_layers(self) -> None:
+        plan, tape = self.tracer.plan(), self.tracer.watcher.tape
+        self._unseen |= plan.unseen
+        calls = []
+        for call in tape.calls:
+            verdict = plan.verdicts.get(call.index)
+            if verdict is None or not verdict.is_selected:
+                continue
+            # The whole model may be frozen, so a frozen network counts as further weights here.
+            if verdict.reason not in (None, FEEDS_FROZEN):
+                if _is_worth_naming(verdict):
+                    self._unseen[verdict.name] = verdict.reason
+            elif isinstance(call.kept, str):
+                self._unseen[verdict.name] = call.kept
+            elif call.kept is not None:
+                calls.append((verdict, call))
         terms: dict[str, Tensor] = {}
-        for spec, call in calls:
-            assert call.sums is not None
+        obstacles = mask_obstacles([(verdict, call.shape) for verdict, call in calls])
+        for (verdict, call), obstacle in zip(calls, obstacles, strict=True):
+            site, (must_wait, before, after) = verdict.site, call.kept
+            if obstacle is not None:
+                self._unseen[verdict.name] = obstacle
+                continue
+            if must_wait:
+                mask = mask_holder(verdict.source, site.host).mask
+                before, after = (
+                    _input_statistics(site, before, mask),
+                    _statistics(site, after, mask, neurons.IDENTITY),
+                )
+            sums = torch.stack([before, after])
             # The key is all that another rank learns of a layer that it did not run.
-            key = json.dumps([spec.name, spec.activation, call.site.kind.bounded, call.site.kind.radial])
-            earlier = terms.get(key, self._totals.sums.get(key, call.sums))
-            spec._replace(width=earlier.shape[-1]).check_width(call)
-            terms[key] = terms[key] + call.sums if key in terms else call.sums
-        if self._sources or self._calls:
+            key = json.dumps([verdict.name, site.kind.name, site.kind.bounded, site.kind.radial])
+            if (width := terms.get(key, self._totals.sums.get(key, sums)).shape[-1]) != site.width:
+                raise verdict.changed_width(width)
+            terms[key] = terms[key] + sums if key in terms else sums
+        if plan.sources or tape.calls:
             terms[_RAN] = next(iter(terms.values()), torch.empty(0)).new_ones((), dtype=torch.int64)
         self._totals.update(terms)
 
@@ -217,13 +164,6 @@ class Probe(Listener):
         return [found[key] for key in sums if key in found]
 
 
-class _FeedsAnyLayer(HiddenTest):
-    """The regularizer takes a frozen network for part of the loss. Here the whole model may be frozen."""
-
-    def _continues(self, tap: Tap, network: str) -> bool:
-        return True
-
-
 class _Totals(AdditiveMetric):
     def update(self, terms: dict[str, Tensor]) -> None:
         self.accumulate(terms)
@@ -232,7 +172,22 @@ class _Totals(AdditiveMetric):
         return dict(self.sums)
 
 
-def _statistics(site: Site, x: Tensor, squash: Squash, limit: float | None) -> Tensor:
+def _is_worth_naming(verdict: Verdict) -> bool:
+    """No one takes a model's last output for a hidden layer, but another head or a gate may pass for one."""
+    return verdict.reason not in NOT_LAYERS or (verdict.reason in (OUTPUT, GATE) and verdict.precedes_weights)
+
+
+def _input_statistics(site: Site, z: Tensor, mask: Tensor | None) -> Tensor:
+    # A bounded activation's evidence is its output, scaled to [-1, 1].
+    return _statistics(
+        site, z, mask, site.kind.squash, neurons.SATURATION_THRESHOLD if site.kind.bounded else None
+    )
+
+
+def _statistics(
+    site: Site, x: Tensor, mask: Tensor | None, squash: Squash, limit: float | None = None
+) -> Tensor:
     # Selective checkpointing would store these results, and replay them in place of the model's own.
-    with _disable_current_modes():
-        return neuron_statistics(x, site.neuron_dim, squash, limit, site.row_mask(x))
+    with DisableTorchFunction(), without_dispatch_modes():
+        x, neuron_dim, rows = rows_of(x.detach(), site.axes, mask)  # type: ignore[arg-type]
+        return neuron_statistics(x, neuron_dim, squash, limit, rows)

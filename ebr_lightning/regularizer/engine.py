@@ -1,138 +1,157 @@
-"""From a model's recorded passes to its penalty. The regularizer and the callback each drive one of these."""
+"""From a model's tape to its penalty. The regularizer and the callback each drive one of these."""
 
-import contextlib
 import functools
+import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 
-from ebr_kernels import Part, Pool, pooled_penalty
+from ebr_kernels import Part, Pool, backend_name, pooled_penalty
 from ebr_lightning._core.checks import check_format_version, check_number
+from ebr_lightning._core.private import DisableTorchFunction
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.options import Options
-from ebr_lightning.regularizer.checks import check_batch_size, check_masks
-from ebr_lightning.regularizer.layers import Catalogue, Spec
-from ebr_lightning.regularizer.log import Call
-from ebr_lightning.regularizer.pooling import arrange, concatenate, sum_calls
-from ebr_lightning.regularizer.ranks import RankSum
+from ebr_lightning.regularizer.ranks import AllReduce, RankSum
 from ebr_lightning.regularizer.recorder import Recorder
-from ebr_lightning.tracing import HiddenTest, Node, Tap, Tracer
+from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Row, Table
+from ebr_lightning.tracing import Call, Plan, Tap, Tracer, Verdict
+from ebr_lightning.tracing.masks import mask_holder, mask_obstacles, rows_of
+from ebr_lightning.tracing.plan import FEEDS_FROZEN, OUTPUT
 
 FORMAT_VERSION = 1
 
+_MAX_CHOICES = 64
+
+
+class _Choice(NamedTuple):
+    """Which of a plan's calls are penalized. Steps that run alike share one."""
+
+    picks: tuple[tuple[int, Verdict, Layer], ...]
+    """Each penalized call's position among the step's calls."""
+    layers: tuple[Layer, ...]
+    rows: tuple[Row, ...]
+    pools: dict[tuple[Layer, ...] | None, Pool]
+    """By the order of layers that the ranks agreed on. None if there is one process."""
+
 
 class Engine:
-    """With `follows_train_mode`, passes count only while `model.training`. A Trainer knows when it trains."""
+    """With `scoped`, passes count inside `tracer.watching()`. Otherwise they do in train mode."""
 
-    def __init__(self, model: nn.Module, options: Options, follows_train_mode: bool) -> None:
-        self.options = options
+    def __init__(self, model: nn.Module, options: Options, scoped: bool) -> None:
+        self.options, self._model = options, model
+        self.recorder = Recorder(options.backend, None if scoped else model)
+        self.tracer = Tracer(model, self.recorder, options.layers, scoped)
+        self.table = Table(self.tracer, options)
         self.shortfall: Tensor | None = None
         self.has_real_batches = True
         """False while a tuner tries out batch sizes."""
-        self._model = model
-        self._recorder = Recorder(model, options.layers, options.backend, follows_train_mode)
-        self.tracer = self._recorder.tracer
-        self.catalogue = Catalogue(self.tracer, options)
-        self._rank_sum = RankSum(
-            [tap.name for tap in self.tracer.taps if tap.is_source and not tap.is_container]
-        )
-        self._calls: list[Call] = []
-        self._sources: list[tuple[Tap, Node | None]] = []
-        self._has_batch = self._batch_size_checked = False
+        self._rank_sum = RankSum(self.tracer.taps)
+        self._choices: dict[tuple, _Choice] = {}
+        self._last_choice: _Choice | None = None
+        self._has_batch = self._batch_size_checked = self._has_warned = False
+        self._has_run = self._has_penalized = False  # in this step
+
+    @property
+    def is_synced(self) -> bool:
+        return self.options.sync_ranks and is_distributed()
 
     def attach(self) -> None:
-        if self.tracer in Tracer.attached:
-            return
-        for other in Tracer.attached:
-            if isinstance(other.listener, Recorder) and not other.modules.isdisjoint(self.tracer.modules):
-                raise RuntimeError(
-                    "This model already has an evidence regularizer, so its layers would count twice. Detach "
-                    "that one first, and use `overrides` for settings that differ between layers."
-                )
         self.tracer.attach()
-
-    @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
-        self.attach()
-        try:
-            yield
-        finally:
+        others = [patch for tap in self.tracer.taps if tap.replaced is not None for patch in tap.beneath()]
+        if any(isinstance(each, Tap) and isinstance(each.tracer.listener, Recorder) for each in others):
             self.tracer.detach()
+            raise RuntimeError(
+                "This model already has an evidence regularizer, so its layers would count twice. Detach "
+                "that one first, and use `overrides` for settings that differ between layers."
+            )
 
     def set_batch(self, batch: Any) -> None:
         if self.options.mask is not None:
             self.tracer.set_masks(self.options.mask(batch))
             self._has_batch = True
 
-    def penalty(
-        self,
-        step: int | None,
-        reached: Collection[Node | None] | None,
-        ignored: Collection[Tap] = (),
-        partial: bool = False,
-        remainder: bool = False,
-    ) -> Tensor:
-        """The penalty of the calls recorded so far, which it uses up.
+    def penalty(self, step: int | None, reached: set | None, ignored: Collection[Tap] = ()) -> Tensor:
+        """The penalty of the calls on the tape, which it uses up.
 
         Args:
             step: The optimizer step, for the schedule.
-            reached: The loss's graph. Calls outside it are not penalized, and wait for another loss.
+            reached: From `Tape.reached_by`. Calls outside it wait for another loss. None stands for all.
             ignored: Sources that count as no part of the model.
-            partial: The step has other losses too, so this one need not reach any layer.
-            remainder: The user has just taken the penalty, and this is only for what ran since.
         """
         with DisableTorchFunction():
             scale = self._scale(step)
-            is_synced = self.options.sync_ranks and is_distributed()
-            self._collect()
-            missed = self.catalogue.find_missed(self._sources, self._calls)
-            if missed and self._recorder.follows_train_mode:  # a Trainer prints them in its table
-                raise RuntimeError(
-                    f"The activations after {', '.join(missed)} ran outside any module's forward. Put such "
-                    "calls inside `with regularizer.watching():`, or leave these layers out with `layers`."
-                )
-            if not (self._calls or partial or is_synced):
-                raise RuntimeError(self._why_nothing_ran())
-            hosts = {call.site.host for call in self._calls}
-            self.catalogue.hosts |= hosts
-            is_hidden = HiddenTest(self._sources, ignored)
-            chosen, self._calls = self.catalogue.choose(self._calls, reached, ignored, is_hidden, partial)
-            if is_synced and remainder:  # ranks that took no penalty by hand make no second all-reduce
-                if chosen:
-                    raise RuntimeError(
-                        f"{chosen[0][0].label} ran after ebr_penalty(), the step's one all-reduce. Call "
-                        "it after the last forward pass."
-                    )
-                return self._no_sums().sum()
-            specs, sums = self._pool(chosen, is_synced)
-            if not (self._batch_size_checked or partial):
-                self.catalogue.check_found_any()
-            if not specs:
-                return sums.sum()
-            pool = _pool_of(tuple(specs))
-            value, self.shortfall = pooled_penalty(
-                pool, sums.split(pool.widths, 1), scale=scale, backend=self.options.backend
-            )
-            if value.requires_grad:
-                self._recorder.guard_backward(value, hosts)
+            plan, calls, choice = self._choose(reached, ignored)
+            tensors, masks = self._inputs(choice, calls)
+
+            def pooled(
+                order: tuple[Layer, ...] | None, all_reduce: AllReduce | None
+            ) -> tuple[Tensor, Tensor]:
+                pool = choice.pools.get(order) or choice.pools.setdefault(order, _pool(choice, calls, order))
+                like = None if tensors else self.zero()
+                return pooled_penalty(pool, tensors, masks, scale, all_reduce, self.options.backend, like)
+
+            if self.is_synced:
+                report = functools.partial(self._report, choice, calls)
+                value, shortfall = self._rank_sum(pooled, choice.layers, plan.sources, report, self.zero())
+                layers = self._rank_sum.order
+            elif layers := choice.layers:
+                value, shortfall = pooled(None, None)
+            if not layers:
+                return self.zero()
+            # Only the first batch is judged, so that a short last one is never an error.
+            if not self._batch_size_checked and self.has_real_batches:
+                rows = self._rank_sum.total_rows if self.is_synced else self._report(choice, calls)[0]
+                _check_batch_size(rows)
+                self._batch_size_checked = bool(rows)
+            self.shortfall, self._has_penalized = shortfall, True
             return value
 
-    def check_manual_step(self) -> None:
-        """After a step of `partial` losses: none had to reach a layer, but the first step as a whole must."""
-        if self._sources and not self._batch_size_checked:
-            self.catalogue.check_found_any()
+    def first_waiting(self, reached: set) -> str | None:
+        """The first layer that `penalty` would take up, if there is one. Uses up the calls likewise."""
+        layers = self._choose(reached, ())[2].layers
+        return layers[0].label if layers else None
+
+    def check_step(self, must_run: bool) -> None:
+        """After a step's last penalty. With `must_run`, a step in which no activation ran is an error."""
+        if self._has_penalized:
+            return
+        if must_run and not self._has_run and not self.is_synced:
+            raise RuntimeError(
+                "No activation ran with gradients since the last penalty or backward pass, so there is "
+                "nothing to regularize. Call the model as model(x), outside no_grad; declare a custom "
+                "activation with register_activation; checkpoint compiled code with use_reentrant=False; "
+                f"return None from a training_step to skip a batch.\n{self.table}"
+            )
+        if self._batch_size_checked or not (self._has_run or self.tracer.watcher.tape.entries):
+            return
+        if all(row.skipped in (OUTPUT, UNSELECTED, UNREACHED) for row in self.table.rows.values()):
+            raise RuntimeError(
+                "Found no hidden activation to regularize. Name an output activation exactly in `layers` to "
+                f"include it, or declare a custom one with register_activation.\n{self.table}"
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "This step penalized no layer, for the reasons below. With LoRA, add the feed-forward layers "
+                f"to its target modules.\n{self.table}",
+                stacklevel=3,
+            )
 
     def end_step(self) -> None:
         """Lets go of every tensor."""
-        self._recorder.drain()
-        self._calls, self._sources = [], []
+        self.tracer.rewind()
+        self._has_run = self._has_penalized = False
         if self._has_batch:
             self.tracer.set_masks(None)
             self._has_batch = False
+
+    def zero(self) -> Tensor:
+        """The penalty of no layers."""
+        like = next(self._model.parameters(), torch.empty(0))
+        return torch.zeros((), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "batch_size_checked": self._batch_size_checked}
@@ -141,77 +160,129 @@ class Engine:
         check_format(state)
         self._batch_size_checked = state["batch_size_checked"]
 
-    def _collect(self) -> None:
+    def _scale(self, step: int | None) -> float:
+        if self.options.schedule is None:
+            return self.options.every_n_steps
+        if step is None:
+            raise TypeError("The `schedule` option needs the step: call penalty(step=...).")
+        factor = check_number(f"schedule({step})", float(self.options.schedule(step)), allow_zero=True)
+        return factor * self.options.every_n_steps
+
+    def _choose(self, reached: set | None, ignored: Collection[Tap]) -> tuple[Plan, list[Call], _Choice]:
         if self.options.mask is not None and not self._has_batch:
             raise RuntimeError(
                 "The `mask` option needs the batch: call set_batch(batch) before the forward pass."
             )
-        self._recorder.replay.reset()
-        for event in self._recorder.drain():
-            if isinstance(event, Call):
-                event.sources_before = len(self._sources)
-                self._calls.append(event)
-            else:
-                self._sources.append(event)
+        tape, plan = self.tracer.watcher.tape, self.tracer.plan(ignored)
+        calls, waiting = tape.calls, []
+        if reached is not None:
+            waiting = [call for call in calls if reached.isdisjoint(call.ends)]
+            calls = [call for call in calls if not reached.isdisjoint(call.ends)] if waiting else calls
+        self._has_run |= bool(tape.calls)
+        tape.calls = waiting
+        key: tuple = plan, *[(call.index, call.kept and call.kept.is_sums) for call in calls]
+        obstacles = self._mask_obstacles(plan, calls, ignored) if self._has_batch else {}
+        key += tuple(obstacles.items())
+        choice = self._choices.get(key)
+        if choice is None:
+            if len(self._choices) >= _MAX_CHOICES:
+                self._choices.clear()
+            choice = self._choices[key] = self._new_choice(plan, calls, waiting, obstacles, ignored)
+        if choice is not self._last_choice:
+            self._last_choice = choice
+            self.table.update(choice.rows)
+        return plan, calls, choice
 
-    def _pool(self, chosen: list[tuple[Spec, Call]], is_synced: bool) -> tuple[list[Spec], Tensor]:
-        """The penalized layers and their sums, over repeated calls and over ranks."""
-        for _, call in chosen:
-            self._recorder.prepare(call)
-        if self._has_batch:
-            check_masks(chosen)
-        specs, blocks = sum_calls(chosen, self.options.backend)
-        sums = concatenate(blocks, 1) if blocks else self._no_sums()
-        rows = functools.partial(_count_rows, chosen)
-        if is_synced:
-            sources = {tap.name for tap, _ in self._sources}
-            sums, total_rows = self._rank_sum(specs, sums, rows, sources, self.catalogue.candidates)
-            order = self._rank_sum.order
-        else:
-            order = list(dict.fromkeys(specs))
-            sums, total_rows = arrange(specs, sums, order), {} if self._batch_size_checked else rows()
-        # Only the first batch is judged, so that a short last one is never an error.
-        if total_rows and not self._batch_size_checked and self.has_real_batches:
-            check_batch_size(total_rows)
-            self._batch_size_checked = True
-        return order, sums
+    def _mask_obstacles(self, plan: Plan, calls: list[Call], ignored: Collection[Tap]) -> dict[int, str]:
+        pairs = [(call, verdict) for call in calls if (verdict := plan.verdicts.get(call.index))]
+        pairs = [
+            (call, each)
+            for call, each in pairs
+            if each.source not in ignored and not _why_skipped(each, call)
+        ]
+        found = mask_obstacles([(verdict, call.shape) for call, verdict in pairs])
+        return {call.index: reason for (call, _), reason in zip(pairs, found, strict=True) if reason}
 
-    def _no_sums(self) -> Tensor:
-        like = next(self._model.parameters(), torch.empty(0))
-        return torch.zeros(3, 0, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+    def _new_choice(
+        self,
+        plan: Plan,
+        calls: list[Call],
+        waiting: list[Call],
+        obstacles: dict[int, str],
+        ignored: Collection[Tap],
+    ) -> _Choice:
+        self.table.unseen |= plan.unseen
+        picks, rows = [], []
+        for position, call in sorted(enumerate([*calls, *waiting]), key=lambda pair: pair[1].index):
+            verdict = plan.verdicts.get(call.index)
+            if verdict is None or verdict.source in ignored:
+                continue
+            self.table.hosts.add(verdict.site.host)
+            skipped = (
+                UNREACHED
+                if position >= len(calls)
+                else _why_skipped(verdict, call) or obstacles.get(call.index)
+            )
+            layer, axes = self.table.layer(verdict, skipped is None), verdict.site.axes
+            shown_axes = (
+                "" if isinstance(axes, str) else ", ".join(str(len(call.shape) + axis) for axis in axes)
+            )
+            backend = "" if skipped else backend_name(self.options.backend, call.kept.tensor)
+            rows.append(Row(layer, shown_axes, backend, skipped))
+            if skipped is None:
+                picks.append((position, verdict, layer))
+        # A layer that is penalized in any of its calls shows as penalized.
+        rows += [row for row in rows if row.skipped is None]
+        return _Choice(tuple(picks), tuple(dict.fromkeys(layer for *_, layer in picks)), tuple(rows), {})
 
-    def _scale(self, step: int | None) -> float:
-        if self.options.schedule is None:
-            return 1.0
-        if step is None:
-            raise TypeError("The `schedule` option needs the step: call penalty(step=...).")
-        scale = float(self.options.schedule(step))
-        check_number(f"schedule({step})", scale, allow_zero=True)
-        return scale
+    def _inputs(self, choice: _Choice, calls: list[Call]) -> tuple[list[Tensor], list[Tensor | None]]:
+        tensors, masks = [], []
+        fitted: dict[tuple, Tensor | None] = {}  # parts that are given the same mask can share a launch
+        for position, verdict, _ in choice.picks:
+            kept, rows = calls[position].kept, None
+            tensor, axes = self.recorder.tensor_of(kept, verdict.name), verdict.site.axes
+            if not kept.is_sums and (self._has_batch or len(axes) > 1):
+                mask = mask_holder(verdict.source, verdict.site.host).mask
+                tensor, _, rows = rows_of(tensor, axes, mask)  # type: ignore[arg-type]
+                rows = None if rows is None else fitted.setdefault((id(mask), rows.shape), rows)
+            tensors.append(tensor)
+            masks.append(rows)
+        return tensors, masks
 
-    def _why_nothing_ran(self) -> str:
-        if self._recorder.follows_train_mode and not self._model.training:
-            return "The model is in eval mode, which is never regularized. Call model.train() first."
-        return (
-            "No activation ran with gradients since the last penalty or backward pass, so there is nothing "
-            "to regularize. Call the model as model(x), outside no_grad; declare a custom activation with "
-            "register_activation; checkpoint compiled code with use_reentrant=False; "
-            "return None from a training_step to skip a batch.\n" + self.catalogue.summary()
-        )
+    def _report(self, choice: _Choice, calls: list[Call]) -> tuple[dict[Layer, int], list[Layer]]:
+        rows: Counter[Layer] = Counter()
+        for position, _, layer in choice.picks:
+            rows[layer] += calls[position].shape.numel() // layer.width
+        return rows, self.table.candidates()
 
 
 def check_format(state: Mapping[str, Any]) -> None:
     check_format_version("the evidence regularizer", state.get("format_version"), FORMAT_VERSION)
 
 
-def _count_rows(chosen: list[tuple[Spec, Call]]) -> dict[Spec, int]:
-    rows: Counter[Spec] = Counter()
-    for spec, call in chosen:
-        rows[spec] += call.rows
-    return rows
+def _why_skipped(verdict: Verdict, call: Call) -> str | None:
+    """For a call that reaches the loss."""
+    if not verdict.is_selected:
+        return UNSELECTED
+    if verdict.reason not in (None, OUTPUT, FEEDS_FROZEN):
+        return verdict.reason
+    return FROZEN if not verdict.is_trainable else verdict.reason or (FROZEN if call.kept is None else None)
 
 
-@functools.lru_cache(maxsize=32)
-def _pool_of(specs: tuple[Spec, ...]) -> Pool:
-    parts = [Part(layer, 1, None) for layer in range(len(specs))]
-    return Pool([spec.rule for spec in specs], [spec.width for spec in specs], parts)
+def _pool(choice: _Choice, calls: Sequence[Call], order: tuple[Layer, ...] | None) -> Pool:
+    layers = choice.layers if order is None else order
+    columns = {layer: at for at, layer in enumerate(layers)}
+    parts = []
+    for position, verdict, layer in choice.picks:
+        axes, squash = verdict.site.axes, None if calls[position].kept.is_sums else verdict.site.kind.squash
+        parts.append(Part(columns[layer], axes[0] if len(axes) == 1 else -1, squash))  # type: ignore[arg-type]
+    return Pool([layer.rule for layer in layers], [layer.width for layer in layers], parts)
+
+
+def _check_batch_size(rows: Mapping[Layer, int]) -> None:
+    for layer, count in rows.items():
+        if 0 < count < layer.rule.threshold * (1 + layer.rule.two_sided):
+            raise ValueError(
+                f"No batch can meet threshold={layer.rule.threshold:g}: {layer.label} sees {count} rows, and "
+                "each gives at most 1 to one side. Lower it, or use threshold_fraction."
+            )

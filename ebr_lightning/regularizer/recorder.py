@@ -1,178 +1,211 @@
 """During the forward pass, keeps what the penalty will need from each activation."""
 
 import functools
-from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling as is_compiling
 
-from ebr_kernels import Backend, activate_in_place_with_sums, activate_with_sums, signed_sums
-from ebr_lightning.regularizer.log import Call, Event, Log
-from ebr_lightning.regularizer.reentrant import Replay, in_reentrant_forward
-from ebr_lightning.tracing import Layers, Listener, Site, Tap, Tracer, in_backward, node_of
-from ebr_lightning.tracing.cursor import NO_GRAD, region
+from ebr_kernels import (
+    Backend,
+    activate_in_place_with_sums,
+    activate_with_sums,
+    backend_name,
+    signed_sums,
+    worth_fusing,
+)
+from ebr_lightning._core.private import (
+    DisableTorchFunction,
+    backward_keeps_graph,
+    checkpoint_region,
+    node_of,
+    version_of,
+)
+from ebr_lightning.regularizer.reentrant import Deferred, Replay
+from ebr_lightning.tracing import Kind, Listener, Site, Tap, Tape, Watcher
+from ebr_lightning.tracing.masks import mask_holder, rows_of
+from ebr_lightning.tracing.watcher import Activate
 
-# From this many elements a layer gets a kernel of its own; smaller ones share one. A GPU needs more to
-# outweigh the launch.
-LARGE_ON_GPU = 2**21
-LARGE_ON_CPU = 2**16
+
+class Kept(NamedTuple):
+    """What the penalty needs of one call."""
+
+    tensor: Tensor
+    is_sums: bool
+    """Whether `tensor` is the evidence, summed already, and not the pre-activations."""
+    guard: tuple[Tensor, int, object] | None = None
+    """The pre-activations' version counter, its reading, and their place if they were copied."""
+    was_freed: list[bool] | None = None
+    """On a pass's first call: gains an item if a backward pass frees its graph."""
+    deferred: Deferred | None = None
 
 
 class Recorder(Listener):
-    """Logs sources and activations in the order that they run."""
+    """With a `model`, passes count only while it is in train mode, and are dropped if backward frees them."""
 
-    def __init__(
-        self, model: nn.Module, layers: Layers | None, backend: Backend, follows_train_mode: bool
-    ) -> None:
-        self.tracer = Tracer(model, self, layers)
-        self.log = Log()
-        self.replay = Replay(backend)
-        self.follows_train_mode = follows_train_mode
-        self._model = model
-        self._backend = backend
-        self._never_overwritten: set[tuple] = set()
-        self._current: Call | None = None
+    def __init__(self, backend: Backend, model: nn.Module | None) -> None:
+        self.is_due = True
+        """False between the steps that `every_n_steps` picks."""
+        self._backend, self._model = backend, model
+        self._replay = Replay(backend)
+        self._is_overwritten: dict[object, bool] = {}
+        self._fused_in_checkpoint: set[Tap] = set()
+        self._has_freed = False
 
-    def drain(self) -> list[Event]:
-        self.tracer.rewind()
-        return self.log.drain()
+    def is_listening(self) -> bool:
+        return self.is_due and (self._model is None or self._model.training)
 
-    def prepare(self, call: Call) -> None:
-        """Readies a call that is about to be penalized."""
-        if call.deferred and call.sums is not None:
-            call.sums = self.replay.track(call.site, call.sums)
-        elif call.original is None:
-            return
-        elif call.original._version == call.version:
-            self._never_overwritten.add(call.key)
-        elif not call.is_copied:
-            raise RuntimeError(
-                f"The pre-activations of {call.site.name} were modified in place in this step, though not in "
-                "earlier ones. Make that operation out of place."
-            )
+    def pass_begins(self, watcher: Watcher) -> None:
+        if self._has_freed and watcher.tape.calls:
+            self.drop_freed_passes(watcher.tape)
+            if not watcher.tape.calls:
+                watcher.tape = Tape()
 
-    def guard_backward(self, penalty: Tensor, hosts: Collection[Tap]) -> None:
-        """Keeps what checkpointing recomputes out of the next step. `hosts` are those seen in forward."""
-
-        def check(recomputed: list[Event]) -> None:
-            if any(isinstance(event, Call) and event.site.host not in hosts for event in recomputed):
-                raise RuntimeError(
-                    "Compiled code inside a reentrant checkpoint hides its layers until backward, too late "
-                    "for the penalty. Pass use_reentrant=False."
-                )
-
-        penalty.register_hook(lambda _: self.log.drop_recomputed(check))
-
-    def after_source(self, source: Tap, output: Tensor) -> None:
-        if self._is_recording():
-            self.log.head = (source, None if is_compiling() else output.grad_fn), self.log.head
-
-    def before_activation(self, site: Site, z: Tensor) -> Tensor | None:
-        self._current = None
-        if not self._is_recording():
-            if not is_compiling() and in_backward() and torch.is_grad_enabled() and z.requires_grad:
-                # Checkpointing is recomputing. It must find the same tensors saved as the first time.
-                replayed = self.replay.inject(site, z)
-                return None if replayed or not site.selected else self._sum_if_large(Call(site), z)
-            return None
-        call = Call(site)
-        self.log.head = call, self.log.head
-        if is_compiling():
-            call.shape_carrier = z.new_empty((0, *z.shape))
-            return self._sum_in_graph(call, z) if site.selected and z.requires_grad else None
-        self._current, call.shape = call, z.shape
-        if torch._C._are_functorch_transforms_active():
-            call.obstacle = "it runs inside a torch.func transform"
-        elif not torch.is_grad_enabled():
-            self._defer(call, z)
-        elif site.selected and z.requires_grad:
-            y = self._sum_if_large(call, z)
-            if call.sums is None:
-                call.z = self._protected(call, z)
-            return y
-        return None
-
-    def after_activation(self, site: Site, y: Tensor) -> None:
-        if is_compiling():
-            return
-        call, self._current = self._current, None
-        if call is not None:
-            call.node = node_of(y)
-            if self.follows_train_mode and call.node is not None:
-                self.log.drop_when_freed(call, call.node)
-
-    def _is_recording(self) -> bool:
-        if self.follows_train_mode and not self._model.training:
-            return False
-        if is_compiling():
-            return torch.is_grad_enabled()
-        return (torch.is_grad_enabled() or in_reentrant_forward()) and not in_backward()
-
-    def _sum_in_graph(self, call: Call, z: Tensor) -> Tensor | None:
-        # Inductor drops every copy here. That of z guards it from in-place ops; without the others, an
-        # autograd function's output cannot leave a compiled checkpoint.
-        site, fused = call.site, call.site.kind.fused
-        if fused is None or site.kind.in_place or not fused.saves_output:
-            call.sums = self._sums(site, z.clone()).clone()
-            return None
-        y, sums = activate_with_sums(z, site.neuron_dim, fused, site.row_mask(z))
-        call.sums = sums.clone()
-        return y.clone()
-
-    def _defer(self, call: Call, z: Tensor) -> None:
-        if NO_GRAD not in (call.site.source_region, self.tracer.host_region):
-            call.obstacle = "it runs inside an autograd function: see register_activation"
-            return
-        self.replay.note(call.site)
-        if call.site.selected:
-            call.sums, call.deferred = self._sums(call.site, z), True
-
-    def _sum_if_large(self, call: Call, z: Tensor) -> Tensor | None:
-        if not is_large(z):
-            return None
-        site, checkpoint = call.site, region()
-        # Another tracer, such as a monitor's, must see the activation run.
-        is_watched = any(not isinstance(tracer.listener, Recorder) for tracer in Tracer.attached)
-        fused = None if is_watched else site.kind.fused
-        # Recomputation must save just what this pass saves. It can only if it is traced alike, and even a
-        # pass that was not recorded saves what a fused activation does.
-        if checkpoint is not None and not (
-            fused and site.source_region == self.tracer.host_region == checkpoint
-        ):
-            return None
-        if fused is None:
-            call.sums = self._sums(site, self._protected(call, z))
-            return None
-        if site.kind.in_place:
-            y, call.sums = activate_in_place_with_sums(
-                z, site.neuron_dim, fused, site.row_mask(z), self._backend
-            )
+    def activation(
+        self, watcher: Watcher, site: Site, source: Tap | None, z: Tensor, activate: Activate
+    ) -> tuple[Any, Kept | None]:
+        host, kind = site.host, site.kind
+        is_wanted = source is None or source.selected or host.selected
+        if not torch.is_grad_enabled():
+            with DisableTorchFunction():
+                deferred = self._replay.defer(watcher, site, mask_holder(source, host).mask)
+                kept = Kept(deferred.sums(z), True, deferred=deferred) if is_wanted else None
+            return activate(z), kept
+        if not (is_wanted and z.requires_grad):
+            return activate(z), None
+        place = host, source, kind
+        # With a mask for each block, only the plan can say whose mask applies where several layers meet.
+        if worth_fusing(z) and (source is not None or not host.tracer.masks_differ):
+            y, tensor, guard = self._large(watcher, site, place, mask_holder(source, host).mask, z, activate)
         else:
-            kept = z if fused.saves_output else self._protected(call, z)
-            y, call.sums = activate_with_sums(kept, site.neuron_dim, fused, site.row_mask(z), self._backend)
-        if checkpoint is not None and call.sums.grad_fn is not None:
-            call.sums.grad_fn.register_prehook(functools.partial(self._check_attached, site.name))
-        return y
+            y = tensor = None
+        is_sums = tensor is not None
+        if tensor is None:
+            tensor, guard = self._protected(place, kind, z)
+            y = activate(z)
+        was_freed = None if self._model is None else self._mark_pass(watcher.tape, place, y)
+        return y, Kept(tensor, is_sums, guard, was_freed)
 
-    def _check_attached(self, layer: str, gradients: object) -> None:
-        if self.tracer not in Tracer.attached:
+    def exported(self, watcher: Watcher, place: object, z: Tensor | None, sums: Tensor | None) -> Kept:
+        tensor = z if sums is None else sums
+        assert tensor is not None
+        was_freed = None if self._model is None else self._mark_pass(watcher.tape, place, tensor)
+        return Kept(tensor, sums is not None, None, was_freed)
+
+    def recomputed(self, watcher: Watcher, kind: Kind, z: Tensor, activate: Activate) -> Any:
+        if not (torch.is_grad_enabled() and z.requires_grad):
+            return activate(z)
+        with DisableTorchFunction():
+            paid = self._replay.pay(watcher, kind, z)
+            # A checkpoint must find the same tensors saved as the first time. The sums are not needed again.
+            was_fused = paid is None and watcher.host in self._fused_in_checkpoint and worth_fusing(z)
+            if was_fused and self._can_fuse(kind, z, in_checkpoint=True):
+                return self._fused(kind, z, z.ndim - 1, None)[0]
+        return activate(z if paid is None else paid)
+
+    def recomputed_graph(self, taps: list[Tap]) -> None:
+        if checkpoint_region() is None and self.is_listening():
             raise RuntimeError(
-                f"{layer} is checkpointed, so backward must run before the regularizer is detached."
+                "Compiled code inside a reentrant checkpoint hides its layers until backward, too late for "
+                "the penalty. Pass use_reentrant=False."
             )
 
-    def _protected(self, call: Call, z: Tensor) -> Tensor:
-        """A layer's pre-activations are copied until a step has shown that nothing writes to them."""
-        call.original, call.version = z, z._version
-        if call.key in self._never_overwritten and not call.site.kind.in_place:
-            return z
-        call.original, call.is_copied = z.detach(), True
-        call.original.data = z.new_empty(0)  # keeps the version counter, and lets the memory go
-        return z.clone()
+    def tensor_of(self, kept: Kept, layer: str) -> Tensor:
+        """For a call that is about to be penalized."""
+        if kept.deferred is not None:
+            return self._replay.track(kept.deferred, kept.tensor, layer)
+        if kept.guard is not None:
+            counter, version, place = kept.guard
+            is_overwritten = version_of(counter) != version
+            if place is not None:
+                self._is_overwritten[place] = is_overwritten or self._is_overwritten.get(place, False)
+            elif is_overwritten:
+                raise RuntimeError(
+                    f"The pre-activations of {layer} were modified in place in this step, though not in "
+                    "earlier ones. Make that operation out of place."
+                )
+        return kept.tensor
 
-    def _sums(self, site: Site, z: Tensor) -> Tensor:
-        return signed_sums(z, site.neuron_dim, site.kind.squash, site.row_mask(z), self._backend)
+    def drop_freed_passes(self, tape: Tape) -> None:
+        """A pass that went to backward without a penalty must neither pile up nor join the next one."""
+        if self._has_freed:
+            self._has_freed, calls, is_freed = False, [], False
+            for call in tape.calls:
+                if call.kept is not None and call.kept.was_freed is not None:
+                    is_freed = bool(call.kept.was_freed)
+                if not is_freed:
+                    calls.append(call)
+            has_any = any(call.kept for call in calls) or len(calls) == len(tape.calls)
+            tape.calls = calls if has_any else []
+
+    def _mark_pass(self, tape: Tape, place: object, output: Any) -> list[bool] | None:
+        if tape.first_place is None:
+            tape.first_place = place
+        elif tape.first_place != place:
+            return None
+        was_freed: list[bool] = []
+        node = node_of(output if isinstance(output, Tensor) else output[0])
+        if node is not None:
+            node.register_prehook(functools.partial(self._note_backward, was_freed))
+        return was_freed
+
+    def _note_backward(self, was_freed: list[bool], gradients: object) -> None:
+        if not backward_keeps_graph():
+            was_freed.append(True)
+            self._has_freed = True
+
+    def _large(
+        self, watcher: Watcher, site: Site, place: object, mask: Tensor | None, z: Tensor, activate: Activate
+    ) -> tuple[Any, Tensor | None, Any]:
+        """Sums a layer at once, in its activation's kernel if it can. Returns the output, sums and guard."""
+        kind, axes, region, guard = site.kind, site.axes, checkpoint_region(), None
+        assert not isinstance(axes, str)
+        # Another tracer, such as a monitor's, must see the activation run.
+        fuses = len(axes) == 1 and self._can_fuse(kind, z, region is not None) and watcher.is_alone()
+        if region is not None:
+            # Recomputation is watched only if the checkpoint holds the whole module that activates.
+            if not fuses or watcher.host_region != region:
+                return None, None, None
+            self._fused_in_checkpoint.add(site.host)
+        with DisableTorchFunction():
+            kept = z
+            if not fuses or not (kind.in_place or (kind.fused and kind.fused.saves_output)):
+                kept, guard = self._protected(place, kind, z)
+            kept, neuron_dim, rows = rows_of(kept, axes, mask)
+            if fuses:
+                y, sums = self._fused(kind, kept, neuron_dim, rows)
+                if region is not None and sums.grad_fn is not None:
+                    sums.grad_fn.register_prehook(functools.partial(_check_attached, site.host))
+                return y, sums, guard
+            sums = signed_sums(kept, neuron_dim, kind.squash, rows, self._backend)
+        return activate(z), sums, guard
+
+    def _can_fuse(self, kind: Kind, z: Tensor, in_checkpoint: bool) -> bool:
+        """A checkpoint may recompute fused what first ran plain, so the saved tensor must serve both."""
+        saves_other_values = kind.in_place and kind.name in ("elu", "celu", "selu")
+        if kind.fused is None or (in_checkpoint and saves_other_values):
+            return False
+        return backend_name(self._backend, z) != "torch"
+
+    def _fused(self, kind: Kind, z: Tensor, neuron_dim: int, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert kind.fused is not None
+        activate = activate_in_place_with_sums if kind.in_place else activate_with_sums
+        return activate(z, neuron_dim, kind.fused, rows, self._backend)
+
+    def _protected(self, place: object, kind: Kind, z: Tensor) -> tuple[Tensor, Any]:
+        """`z` and its guard. It is copied until a step has shown that nothing writes to it."""
+        if kind.in_place:
+            return z.clone(), None
+        if not self._is_overwritten.get(place, True):
+            return z, (z, version_of(z), None)
+        counter = z.detach()
+        counter.data = z.new_empty(0)  # keeps the version counter, and lets the memory go
+        return z.clone(), (counter, version_of(counter), place)
 
 
-def is_large(z: Tensor) -> bool:
-    return z.numel() >= (LARGE_ON_CPU if z.is_cpu else LARGE_ON_GPU)
+def _check_attached(host: Tap, gradients: object) -> None:
+    if not host.is_on:
+        raise RuntimeError(
+            f"{host.name or 'The model'} is checkpointed, so backward must run before the regularizer is "
+            "detached."
+        )

@@ -1,17 +1,30 @@
 """Reentrant checkpointing builds no graph until backward, so the penalty's gradient is added there."""
 
 from collections import deque
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ebr_kernels import Backend, signed_sums
-from ebr_lightning.tracing import Site, Tap
+from ebr_lightning._core.private import after_backward
+from ebr_lightning.tracing import Kind, Site, Tap, Watcher
+from ebr_lightning.tracing.masks import rows_of
 
 
-def in_reentrant_forward() -> bool:
-    """`no_grad` leaves forward-mode differentiation on. The forward of an autograd function does not."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+class Deferred(NamedTuple):
+    """An activation that ran without a graph."""
+
+    place: tuple
+    """What recomputation can know it by."""
+    site: Site
+    mask: Tensor | None
+    backend: Backend
+
+    def sums(self, z: Tensor) -> Tensor:
+        assert not isinstance(self.site.axes, str)
+        z, neuron_dim, rows = rows_of(z, self.site.axes, self.mask)
+        return signed_sums(z, neuron_dim, self.site.kind.squash, rows, self.backend)
 
 
 class Replay:
@@ -19,46 +32,51 @@ class Replay:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._owed: dict[tuple, deque[tuple[Site, Tensor]]] = {}
-        self._keys_by_host: dict[Tap, set[tuple]] = {}
+        self._owed: dict[tuple, deque[tuple[Deferred, Tensor, str]]] = {}
+        self._places: dict[Tap, set[tuple]] = {}
 
-    def note(self, site: Site) -> None:
+    def defer(self, watcher: Watcher, site: Site, mask: Tensor | None) -> Deferred:
         """Call for every activation in a checkpoint, penalized or not."""
-        self._keys_by_host.setdefault(site.host, set()).add(site.key)
+        place = _place(watcher)
+        self._places.setdefault(site.host, set()).add(place)
+        return Deferred(place, site, mask, self._backend)
 
-    def track(self, site: Site, sums: Tensor) -> Tensor:
+    def track(self, call: Deferred, sums: Tensor, layer: str) -> Tensor:
         """Makes `sums` differentiable. The penalty is newer than its passes, so its turn comes first."""
 
         def remember(gradient: Tensor) -> None:
-            self._owed.setdefault(site.key, deque()).append((site, gradient))
-            torch.autograd.Variable._execution_engine.queue_callback(self._check_all_paid)
+            self._owed.setdefault(call.place, deque()).append((call, gradient, layer))
+            after_backward(self._check_all_paid)
 
+        self._owed = {}  # what a backward pass that failed has left
         tracked = sums.detach().requires_grad_()
         tracked.register_hook(remember)
         return tracked
 
-    def inject(self, site: Site, z: Tensor) -> bool:
-        """Adds the penalty's gradient to that of `z`, if this layer is owed any."""
+    def pay(self, watcher: Watcher, kind: Kind, z: Tensor) -> Tensor | None:
+        """If this layer is owed a gradient: a `z` to activate, whose gradient will include it."""
         # A checkpointed segment may start at an activation module, with its source left outside.
-        keys = self._keys_by_host.get(site.host, set())
-        owed = self._owed.get(next(iter(keys)) if len(keys) == 1 and site.host.is_activation else site.key)
+        places = self._places.get(watcher.host, ())
+        is_unique = len(places) == 1 and watcher.host.is_activation
+        owed = self._owed.get(next(iter(places)) if is_unique else _place(watcher))
         if not owed:
-            return False
-        (site, gradient), leaf = owed.popleft(), z.detach().requires_grad_()
-        sums = signed_sums(leaf, site.neuron_dim, site.kind.squash, site.row_mask(z), self._backend)
-        (extra,) = torch.autograd.grad(sums, leaf, gradient)
-        z.register_hook(lambda gradient: gradient + extra)
-        return True
-
-    def reset(self) -> None:
-        self._owed = {}
+            return None
+        (call, gradient, _), leaf = owed.popleft(), z.detach().requires_grad_()
+        (extra,) = torch.autograd.grad(call.sums(leaf), leaf, gradient)
+        # A hook on `z` itself would be lost if `z` is a view, and is then written to.
+        hooked = z.clone()
+        hooked.register_hook(lambda gradient: gradient + extra)
+        return z.copy_(hooked) if kind.in_place else hooked
 
     def _check_all_paid(self) -> None:
-        missed = [owed[0][0].name for owed in self._owed.values() if owed]
-        self.reset()
+        missed, self._owed = [owed[0][2] for owed in self._owed.values() if owed], {}
         if missed:
             raise RuntimeError(
                 f"Reentrant checkpointing did not recompute the activations after {', '.join(missed)} where "
                 "the penalty could reach them. Pass use_reentrant=False, or checkpoint a whole nn.Module "
                 "whose output feeds the loss."
             )
+
+
+def _place(watcher: Watcher) -> tuple:
+    return watcher.host, watcher.latest, watcher.activations_since

@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning._core.graph import graph_of
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.engine import Engine
 
@@ -24,7 +23,10 @@ class EvidenceRegularizer:
     """
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
-        self._engine = Engine(model, Options(**options), follows_train_mode=True)
+        self._model = model
+        self._engine = Engine(model, Options(**options), scoped=False)
+        self._last_step = -1
+        self._steps_repeat: bool | None = None
         self._engine.attach()
 
     def __enter__(self) -> Self:
@@ -41,7 +43,7 @@ class EvidenceRegularizer:
 
     def watching(self) -> AbstractContextManager[None]:
         """A context in which functional activations outside any `forward`, as in `encode`, count too."""
-        return self._engine.tracer.watching_functions()
+        return self._engine.tracer.watching()
 
     def set_batch(self, batch: Any) -> None:
         """Applies the `mask` option to the passes up to the next `penalty`. Call it before them."""
@@ -49,16 +51,33 @@ class EvidenceRegularizer:
 
     @torch.compiler.disable
     def penalty(self, loss: Tensor | None = None, *, step: int | None = None) -> Tensor:
-        """The penalty of all passes since the last call. With `sync_ranks`, every rank must call it.
+        """The penalty of this thread's passes since the last call. With `sync_ranks`, all ranks call it.
 
         Args:
             loss: If given, only the activations that this loss depends on are penalized.
-            step: The optimizer step. The `schedule` option needs it.
+            step: The optimizer step. The `schedule` option needs it. `every_n_steps` counts calls without it.
         """
+        engine = self._engine
         try:
-            return self._engine.penalty(step, None if loss is None else graph_of(loss))
+            if engine.options.every_n_steps > 1 and not self._advance(step):
+                return engine.zero()
+            tape = engine.tracer.watcher.tape
+            engine.recorder.drop_freed_passes(tape)
+            if not tape.calls and not self._model.training and not engine.is_synced:
+                raise RuntimeError(
+                    "The model is in eval mode, which is never regularized. Call model.train() first."
+                )
+            if missed := engine.tracer.plan().missed:
+                raise RuntimeError(
+                    f"The activations after {', '.join(sorted(tap.name for tap in missed))} ran outside any "
+                    "module's forward. Put such calls inside `with regularizer.watching():`, or leave these "
+                    "layers out with `layers`."
+                )
+            value = engine.penalty(step, None if loss is None else tape.reached_by(loss))
+            engine.check_step(must_run=True)
+            return value
         finally:
-            self._engine.end_step()
+            engine.end_step()
 
     @property
     def shortfall(self) -> Tensor | None:
@@ -70,7 +89,7 @@ class EvidenceRegularizer:
 
     def summary(self) -> str:
         """A table of the activations seen so far, with each one's settings or why it is skipped."""
-        return self._engine.catalogue.summary()
+        return str(self._engine.table)
 
     def state_dict(self) -> dict[str, Any]:
         """Keeps a run that resumes at a short batch from taking it for too small a batch size."""
@@ -78,3 +97,18 @@ class EvidenceRegularizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._engine.load_state_dict(state)
+
+    def _advance(self, step: int | None) -> bool:
+        """Returns whether this step is penalized, and has the next passes watched only if theirs may be."""
+        recorder, every = self._engine.recorder, self._engine.options.every_n_steps
+        # Under gradient accumulation the next call may bring the same step again.
+        may_repeat = step is not None and (self._last_step in (-1, step) or self._steps_repeat)
+        self._steps_repeat = self._steps_repeat or step == self._last_step
+        step = self._last_step = self._last_step + 1 if step is None else step
+        was_watched, is_due = recorder.is_due, step % every == 0
+        recorder.is_due = (step + 1) % every == 0 or bool(is_due and may_repeat)
+        if is_due and not was_watched:
+            raise ValueError(
+                f"With every_n_steps, `step` must rise by one at a time, but it jumped to {step}."
+            )
+        return is_due

@@ -10,13 +10,13 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from ebr_lightning import defaults
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
-from ebr_lightning._core.checks import check_number
-from ebr_lightning._core.isolation import in_eval_mode, isolated, scratch_state, unwrapped
+from ebr_lightning._core.checks import check_count
+from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.private import BatchNorm
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.probe import Probe
+from ebr_lightning.options import THRESHOLD_FRACTION
 from ebr_lightning.report.write import write_report
 from ebr_lightning.tracing import Layers, Masks
 
@@ -28,7 +28,7 @@ def diagnose(
     inputs: Callable[[Any], Any] = default_inputs,
     layers: Layers | None = None,
     mask: Callable[[Any], Masks] | None = None,
-    threshold_fraction: float = defaults.THRESHOLD_FRACTION,
+    threshold_fraction: float = THRESHOLD_FRACTION,
     max_batches: int | None = 100,
     report: str | os.PathLike | None = None,
     verbose: bool = True,
@@ -54,22 +54,14 @@ def diagnose(
             f"diagnose takes batches, not a {type(dataloader).__name__}. Pass a DataLoader, or [batch]."
         )
     if max_batches is not None:
-        check_number("max_batches", max_batches)
+        max_batches = check_count("max_batches", max_batches)
     model = unwrapped(model)
     check_has_forward(model, "pass the network inside it")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
     probe = Probe(model, layers, mask, threshold_fraction, sync_ranks=False)
     with _evaluating(model):
-        for index, batch in enumerate(itertools.islice(dataloader, max_batches)):
+        for batch in itertools.islice(dataloader, max_batches):
             batch = move_data_to_device(batch, device)
-            if not index:
-                # A model that cannot run this way is judged by the order of its layers.
-                with (
-                    contextlib.suppress(RuntimeError),
-                    _bare_graph(model),
-                    probe.watching(batch, survey=True),
-                ):
-                    run_on(model, inputs(batch))
             with probe.watching(batch):
                 run_on(model, inputs(batch))
     diagnosis = probe.diagnosis()
@@ -80,18 +72,6 @@ def diagnose(
     if report is not None:
         write_report(report, diagnosis)
     return diagnosis
-
-
-@contextlib.contextmanager
-def _bare_graph(model: nn.Module) -> Iterator[None]:
-    """Autograd records what feeds what, and keeps no activations."""
-
-    def refuse(_: None) -> Tensor:
-        raise RuntimeError("The model differentiates inside its forward pass.")
-
-    hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)
-    with scratch_state(model), torch.enable_grad(), hooks:
-        yield
 
 
 @contextlib.contextmanager

@@ -1,24 +1,28 @@
-"""Finds a model's activations as it runs. The regularizer, the monitors and `diagnose` all listen to it."""
+"""Finds a model's layers as it runs. The penalty, the monitors, `diagnose` and centering all ask it.
+
+A `Tracer` writes each pass to a `Tape`, and a `Plan` says which of its activations are layers.
+"""
 
 from ebr_lightning.tracing.activations import Kind, register_activation
-from ebr_lightning.tracing.cursor import Site
-from ebr_lightning.tracing.graph import HiddenTest, Node, graph_of, in_backward, node_of
+from ebr_lightning.tracing.plan import Plan, Verdict
 from ebr_lightning.tracing.selection import Layers, Masks
+from ebr_lightning.tracing.tape import Call, Site, Tape
 from ebr_lightning.tracing.taps import Tap
-from ebr_lightning.tracing.tracer import Listener, Tracer
+from ebr_lightning.tracing.tracer import Tracer
+from ebr_lightning.tracing.watcher import Listener, Watcher
 
 __all__ = [
-    "HiddenTest",
+    "Call",
     "Kind",
     "Layers",
     "Listener",
     "Masks",
-    "Node",
+    "Plan",
     "Site",
     "Tap",
+    "Tape",
     "Tracer",
-    "graph_of",
-    "in_backward",
-    "node_of",
+    "Verdict",
+    "Watcher",
     "register_activation",
 ]

@@ -1,18 +1,19 @@
 """What counts as an activation, and the evidence that each one gives.
 
-PyTorch's activation modules need no entry: they call the functions below.
+Functions go by name, so `F.relu`, `torch.relu_` and `x.relu()` are one entry. PyTorch's activation modules
+need none, as they call these functions.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from ebr_kernels import EVIDENCE_KINDS, Activation, Squash
 from ebr_lightning._core.checks import check_choice
-from ebr_lightning.functional import EvidenceKind
+
+EvidenceKind = Literal["tanh", "sigmoid", "softsign", "hardtanh", "radial"]
 
 
 class Kind(NamedTuple):
@@ -22,119 +23,106 @@ class Kind(NamedTuple):
     squash: Squash = EVIDENCE_KINDS["tanh"]
     bounded: bool = False
     fused: Activation | None = None
+    """What the kernels call it, if they can compute it."""
     in_place: bool = False
 
     @property
     def radial(self) -> bool:
         return self.squash.curve == "identity"
 
+    @property
+    def may_gate(self) -> bool:
+        """Whether models use it to make a factor or a scale, and not only features."""
+        return self.bounded or self.name in ("softplus", "relu6", "topk")
+
+
+# Each function's options with their defaults, in order. `inplace` follows them where it is taken.
+OPTIONS: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("tanh", "sigmoid", "softsign", "hardsigmoid", "prelu")},
+    **{name: {} for name in ("relu", "relu6", "silu", "mish", "hardswish", "selu")},
+    "leaky_relu": {"negative_slope": 0.01},
+    "elu": {"alpha": 1.0},
+    "celu": {"alpha": 1.0},
+    "gelu": {"approximate": "none"},
+    "softplus": {"beta": 1.0, "threshold": 20.0},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
+    "rrelu": {"lower": 1 / 8, "upper": 1 / 3, "training": False},
+}
+_BOUNDED = ("tanh", "sigmoid", "softsign", "hardtanh", "hardsigmoid")
+
+# Nonlinear functions that are no known activation. A layer that ends in one is left out by name.
+UNKNOWN = {
+    *("sin", "cos", "exp", "erf", "atan", "arctan", "asinh", "sinc", "sinh", "abs", "sign", "sgn", "round"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin", "heaviside"),
+    *("gt", "ge", "lt", "le", "greater", "less", "pow", "square", "glu", "logaddexp", "bernoulli"),
+    *("threshold", "hardshrink", "softshrink", "tanhshrink", "log_sigmoid", "ndtr"),
+}
+
+UNREACHABLE: dict[type | tuple[type, ...], str] = {
+    (nn.RNNBase, nn.RNNCellBase, nn.GLU): "its activations are inside one fused PyTorch op",
+    torch.jit.ScriptModule: "TorchScript hides what it runs",
+    (nn.Threshold, nn.Hardshrink, nn.Softshrink, nn.Tanhshrink, nn.LogSigmoid): (
+        "it is no known activation: see register_activation"
+    ),
+}
+
+_REGISTERED: dict[type, Kind] = {}
+
 
 def register_activation(module_type: type[nn.Module], evidence: EvidenceKind | None = None) -> None:
     """Declares a module class to be one activation, whatever it calls inside.
 
     Args:
-        module_type: The class. Its first argument holds the pre-activations.
+        module_type: The class. Its first argument holds the pre-activations. If it returns a sine or a
+            cosine, as in `sin(30 * z)`, its output is the evidence.
         evidence: None for an unbounded activation, else the bounded curve that it resembles. With "radial",
             the module is a layer of radial basis units and its output is the evidence.
     """
+    if not (isinstance(module_type, type) and issubclass(module_type, nn.Module)):
+        raise TypeError(
+            f"register_activation takes a subclass of nn.Module, not {module_type!r}. Wrap a function, or an "
+            "autograd.Function, in a module of its own."
+        )
     check_choice("evidence", evidence, [None, *EVIDENCE_KINDS])
-    _MODULES[module_type] = Kind(
-        module_type.__name__, EVIDENCE_KINDS[evidence or "tanh"], evidence is not None
-    )
+    squash = EVIDENCE_KINDS[evidence or "tanh"]
+    _REGISTERED[module_type] = Kind(module_type.__name__, squash, bounded=evidence is not None)
 
 
 def kind_of_module(module: nn.Module) -> Kind | None:
     """The activation that this module is as a whole, if it is a registered one or Hugging Face's."""
     cls = type(module)
     for base in cls.__mro__:
-        if base in _MODULES:
-            return _MODULES[base]._replace(in_place=getattr(module, "inplace", False))
+        if base in _REGISTERED:
+            return _REGISTERED[base]._replace(in_place=getattr(module, "inplace", False))
     if cls.__module__ == "transformers.activations" and cls.__name__ != "LinearActivation":
         return _HUGGING_FACE.get(cls.__name__, Kind(cls.__name__))
     return None
 
 
-def _fusable(name: Any, bounded: bool = False) -> Kind:
-    return Kind(name, Activation(name).squash, bounded, Activation(name))
+@functools.lru_cache(maxsize=256)
+def kind_of_call(name: str, in_place: bool, *args: Any, **kwargs: Any) -> Kind:
+    """For a function in `OPTIONS`, given all its arguments but the input."""
+    options = OPTIONS[name] | dict(zip([*OPTIONS[name], "inplace"], args, strict=False)) | kwargs
+    in_place = in_place or bool(options.get("inplace"))
+    values = [options[option] for option in OPTIONS[name]]
+    match name, values:
+        case "hardtanh", [0, 6]:  # how nn.ReLU6 runs; its hyperplane is at 0, not at 3
+            name, values = "relu6", []
+        case "hardtanh", [low, high] if (low, high) != (-1, 1):
+            return Kind(name, Squash("clamp", 2 / (high - low), (high + low) / 2), True, None, in_place)
+        case "gelu", [approximate]:
+            name, values = "gelu_tanh" if approximate == "tanh" else "gelu", []
+        case ("prelu" | "rrelu", _) | ("softplus", _) if values[1:] != [20]:
+            return Kind(name, in_place=in_place)
+    fused = Activation(name, float(values[0]) if values and name != "hardtanh" else 0.0)  # type: ignore[arg-type]
+    return Kind(name, fused.squash, name in _BOUNDED, fused, in_place)
 
-
-def _always(kind: Kind) -> Callable[..., Kind]:
-    return lambda *args, **kwargs: kind
-
-
-def _maybe_in_place(kind: Kind, position: int = 1) -> Callable[..., Kind]:
-    in_place = kind._replace(in_place=True)
-
-    def describe(*args: Any, inplace: bool = False, **kwargs: Any) -> Kind:
-        return in_place if inplace or (len(args) > position and args[position]) else kind
-
-    return describe
-
-
-def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Kind:
-    return Kind("leaky_relu", fused=Activation("leaky_relu", negative_slope), in_place=inplace)
-
-
-def _gelu(input: Tensor, approximate: str = "none") -> Kind:
-    return _GELU_TANH if approximate == "tanh" else _GELU
-
-
-def _hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Kind:
-    if (min_val, max_val) == (0, 6):  # how nn.ReLU6 runs; its hyperplane is at 0, not at 3
-        return Kind("relu6", in_place=inplace)
-    return Kind(
-        "hardtanh", Squash("clamp", 2 / (max_val - min_val), (max_val + min_val) / 2), True, None, inplace
-    )
-
-
-_TANH, _SIGMOID = _fusable("tanh", bounded=True), _fusable("sigmoid", bounded=True)
-_RELU, _SILU, _GELU, _GELU_TANH = map(_fusable, ("relu", "silu", "gelu", "gelu_tanh"))
-
-FUNCTIONS: dict[Callable[..., Any], Callable[..., Kind]] = {
-    **dict.fromkeys([torch.tanh, Tensor.tanh], _always(_TANH)),
-    **dict.fromkeys([torch.tanh_, Tensor.tanh_], _always(_TANH._replace(in_place=True))),
-    **dict.fromkeys([torch.sigmoid, Tensor.sigmoid, torch.special.expit], _always(_SIGMOID)),
-    **dict.fromkeys([torch.sigmoid_, Tensor.sigmoid_], _always(_SIGMOID._replace(in_place=True))),
-    **dict.fromkeys([torch.relu, Tensor.relu], _always(_RELU)),
-    **dict.fromkeys([torch.relu_, Tensor.relu_], _always(_RELU._replace(in_place=True))),
-    **dict.fromkeys([torch.prelu, Tensor.prelu], _always(Kind("prelu"))),
-    F.relu: _maybe_in_place(_RELU),
-    F.silu: _maybe_in_place(_SILU),
-    F.gelu: _gelu,
-    F.leaky_relu: _leaky_relu,
-    F.leaky_relu_: lambda *args, **kwargs: _leaky_relu(*args, **kwargs)._replace(in_place=True),
-    F.hardtanh: _hardtanh,
-    F.hardtanh_: lambda *args, **kwargs: _hardtanh(*args, **kwargs)._replace(in_place=True),
-    F.hardsigmoid: _maybe_in_place(Kind("hardsigmoid", Squash("clamp", 1 / 3), bounded=True)),
-    F.softsign: _always(Kind("softsign", EVIDENCE_KINDS["softsign"], bounded=True)),
-    F.softplus: _always(Kind("softplus")),
-    F.relu6: _maybe_in_place(Kind("relu6")),
-    F.mish: _maybe_in_place(Kind("mish")),
-    F.hardswish: _maybe_in_place(Kind("hardswish")),
-    F.selu: _maybe_in_place(Kind("selu")),
-    F.elu: _maybe_in_place(Kind("elu"), position=2),
-    F.celu: _maybe_in_place(Kind("celu"), position=2),
-    F.rrelu: _maybe_in_place(Kind("rrelu"), position=4),
-    torch.selu: _always(Kind("selu")),
-    torch.celu: _always(Kind("celu")),
-    F.selu_: _always(Kind("selu", in_place=True)),
-    F.celu_: _always(Kind("celu", in_place=True)),
-    F.elu_: _always(Kind("elu", in_place=True)),
-}
-
-UNREACHABLE: dict[type | tuple[type, ...], str] = {
-    (nn.RNNBase, nn.RNNCellBase, nn.GLU): "its activations are inside one fused PyTorch op",
-    torch.jit.ScriptModule: "TorchScript hides what it runs",
-    (nn.Threshold, nn.Hardshrink, nn.Softshrink, nn.Tanhshrink, nn.LogSigmoid): "see register_activation",
-}
-
-_MODULES: dict[type, Kind] = {}
 
 _HUGGING_FACE = {
-    "GELUActivation": _GELU,
-    "SiLUActivation": _SILU,
+    "GELUActivation": kind_of_call("gelu", False),
+    "SiLUActivation": kind_of_call("silu", False),
     **dict.fromkeys(
         ["GELUTanh", "PytorchGELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"],
-        _GELU_TANH,
+        kind_of_call("gelu", False, "tanh"),
     ),
 }

@@ -1,12 +1,11 @@
 """Matches modules against users' names, globs, types and predicates."""
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from ebr_lightning.tracing.cursor import Site
 from ebr_lightning.tracing.taps import Tap
 
 Selector = str | type[nn.Module] | Callable[[str, nn.Module], bool]
@@ -16,7 +15,9 @@ Masks = Tensor | Mapping[str, Tensor] | None
 
 
 def as_selectors(layers: Layers) -> list[Selector]:
-    return [layers] if isinstance(layers, str) or callable(layers) else list(layers)
+    """A module instance, a dict or a number comes back as it is, for `matching` to refuse by name."""
+    is_many = isinstance(layers, Iterable) and not isinstance(layers, str | Mapping | nn.Module)
+    return list(layers) if is_many else [layers]  # type: ignore[arg-type, list-item]
 
 
 def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
@@ -25,7 +26,9 @@ def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
         raise TypeError(
             f"{option} takes names, globs, module types or a function of (name, module), not {selector!r}."
         )
-    found = [tap for tap in taps if _picks(selector, tap)]
+    # A module's own name, such as "head[1]", is never read as a glob.
+    found = [tap for tap in taps if any(name == selector for name, _ in tap.lineage)]
+    found = found or [tap for tap in taps if _picks(selector, tap)]
     if not found:
         names = [tap.name for tap in taps if tap.name]
         close = difflib.get_close_matches(str(selector), names, n=5, cutoff=0.3) or names[:5]
@@ -36,15 +39,9 @@ def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
     return found
 
 
-def is_named_exactly(site: Site, layers: Layers | None) -> bool:
-    """Such a layer is wanted even if it is an output."""
-    names = as_selectors(layers or [])
-    return site.source.name in names or (site.host.is_activation and site.host.name in names)
-
-
 def _picks(selector: Selector, tap: Tap) -> bool:
     if isinstance(selector, str):
-        return any(name == selector or fnmatchcase(name, selector) for name, _ in tap.lineage)
+        return any(fnmatchcase(name, selector) for name, _ in tap.lineage)
     if isinstance(selector, type):
         return any(isinstance(module, selector) for _, module in tap.lineage)
     # A predicate such as `"head" not in name` is true of every container, and would pick all.

@@ -4,113 +4,110 @@ They are instance attributes and not hooks, as `torch.compile` guards on the for
 before hooks were added would skip them.
 """
 
-import copy
-import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.patching import Patch, is_replaced
+from ebr_lightning._core.private import (
+    WRAPPED_CHILDREN,
+    NormBase,
+    base_of,
+    in_function_forward,
+    never_compiled,
+    only_callees_compiled,
+    tensor_tables,
+)
 from ebr_lightning.tracing.activations import UNREACHABLE, kind_of_module
-from ebr_lightning.tracing.axes import NORMS
-
-if TYPE_CHECKING:
-    from ebr_lightning.tracing.tracer import Tracer
 
 Lineage = tuple[tuple[str, nn.Module], ...]
 
-# Children under which compile, DDP, FSDP, Fabric and checkpointing keep the user's module.
-_WRAPPED = {
-    "_orig_mod",
-    "_forward_module",
-    "_original_module",
-    "_fsdp_wrapped_module",
-    "_checkpoint_wrapped_module",
-}
+
+class Runner(Protocol):
+    """What a tap needs of its `Tracer`."""
+
+    listener: Any
+    masks_differ: bool
+
+    @property
+    def watcher(self) -> Any: ...
+
+    def run(self, tap: "Tap", args: tuple, kwargs: dict[str, Any]) -> Any: ...
 
 
-class Tap:
-    """One module's stand-in. A *source* is a module with parameters of its own, such as a `Linear`."""
+class Tap(Patch):
+    """One module's stand-in. A *source* is a module with weights of its own, such as a `Linear`.
 
-    def __init__(self, tracer: "Tracer", lineage: Lineage) -> None:
-        self.tracer = tracer
-        self.lineage = lineage
-        self.name, self.module = lineage[-1]
-        self.kind = kind_of_module(self.module)
-        self.is_container = bool(_children(self.module))
-        own = self.module.modules() if not self.is_container else [self.module]
-        self._parameters = [module._parameters for module in own]
-        self.is_activation = self.kind is not None or _is_stock_activation(self.module)
-        is_radial = self.kind is not None and self.kind.radial
-        self.is_source = bool(self.parameters()) and (is_radial or not self.is_activation)
-        self.is_norm = isinstance(self.module, NORMS)
-        self.may_activate = _may_activate(self.module)
+    Args:
+        lineage: The name and module of each block around this module, the model first and itself last.
+        sees_no_grad: Whether passes without gradients go to the tracer too.
+    """
+
+    def __init__(self, lineage: Lineage, tracer: Runner, sees_no_grad: bool) -> None:
+        self.lineage, self.tracer, self.sees_no_grad = lineage, tracer, sees_no_grad
+        self.name, self.module = _, module = lineage[-1]
+        super().__init__(module, "forward")
+        self.kind = kind_of_module(module)
+        self.is_container = bool(_children(module))
+        self.is_activation = self.kind is not None or _is_stock_activation(module)
+        self.is_norm = isinstance(module, NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
+        self._tables = [
+            tensor_tables(each)[0] for each in ([module] if self.is_container else module.modules())
+        ]
+        # FSDP may hold a Linear's parameters elsewhere, and leave it plain tensors.
+        has_weights = bool(self.parameters()) or (_is_stock(module) and "weight" in vars(module))
+        self.is_source = has_weights and (not self.is_activation or bool(self.kind and self.kind.radial))
+        self.is_whole = self.kind is not None or (self.is_source and _is_stock(module))
+        """Whether what it does is known, so that its operations need not be followed."""
+        self.is_periodic = False
+        """Whether it is a registered activation that was seen to return a sine or a cosine."""
         self.selected = True
-        self._is_copy = False
         self.mask: Tensor | None = None
-        self.inner: Callable[..., Any] = self.module.forward
-        self._replaced: Callable[..., Any] | None = None
+        self.ran_without_grad = False
+        """During training, as a teacher does."""
+        self.token = torch.empty(0, device="cpu")
+        """Stands for this tap among the inputs of a compiled graph, which identical blocks share."""
+        self.token.tap = weakref.ref(self)  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.inner(*args, **kwargs) if self._is_copy else self.tracer.run(self, args, kwargs)
+        if self.is_on and (torch.is_grad_enabled() or self.sees_no_grad or self._note_run()):
+            return self.tracer.run(self, args, kwargs)
+        return self.inner(*args, **kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Tap":
-        """A copy of the model runs its plain forward."""
-        clone = object.__new__(type(self))
-        clone._is_copy = True
-        clone.inner = clone._replaced = copy.deepcopy(self._plain_forward(), memo)
-        return clone
+    @never_compiled
+    def _note_run(self) -> bool:
+        """For a call without gradients. Returns whether it may be part of a reentrant checkpoint."""
+        if torch.compiler.is_dynamo_compiling():
+            return False
+        self.ran_without_grad = self.ran_without_grad or self.tracer.listener.is_listening()
+        return in_function_forward()
 
-    def __reduce__(self) -> tuple:
-        """So does a pickle, which loads without this library."""
-        return functools.partial, (self._plain_forward(),)
-
-    def _plain_forward(self) -> Callable[..., Any]:
-        return self._replaced or functools.partial(type(self.module).forward, self.module)
-
-    def parameters(self) -> list[nn.Parameter]:
-        return [value for table in self._parameters for value in table.values() if value is not None]
+    def parameters(self) -> list[Tensor]:
+        return [value for table in self._tables for value in table.values() if value is not None]
 
     def is_trainable(self) -> bool:
-        for table in self._parameters:
+        for table in self._tables:
             for parameter in table.values():
                 if parameter is not None and parameter.requires_grad:
                     return True
-        return False
+        return getattr(self.module.__dict__.get("weight"), "requires_grad", False)
 
-    def install(self) -> None:
-        attributes = self.module.__dict__
-        self._replaced, self.inner = attributes.get("forward"), self.module.forward
-        # torch.compile guards on a callable object's identity but on a method's code, which blocks share.
-        attributes["forward"] = self.__call__
-
-    def remove(self) -> None:
-        attributes = self.module.__dict__
-        above = _tap_behind(attributes.get("forward"))
-        if above is not self:  # another tracer came later and is still attached
-            while above is not None and _tap_behind(above.inner) is not self:
-                above = _tap_behind(above.inner)
-            if above is not None:
-                above.inner, above._replaced = self.inner, self._replaced
-        elif self._replaced is None:
-            del attributes["forward"]
-        else:
-            attributes["forward"] = self._replaced
+    def name_of(self, tensor: Tensor) -> str | None:
+        """The name under which this module holds `tensor` as a parameter, or as FSDP's view of one."""
+        for table in (*self._tables, self.module.__dict__ if tensor.requires_grad else {}):
+            for name, value in table.items():
+                if value is tensor and (table is not self.module.__dict__ or _views_a_parameter(tensor)):
+                    return name
+        return None
 
 
-def _tap_behind(forward: object) -> Tap | None:
-    owner = getattr(forward, "__self__", None)
-    return owner if isinstance(owner, Tap) and not owner._is_copy else None
-
-
-def make_taps(tracer: "Tracer", model: nn.Module) -> tuple[list[Tap], dict[str, str]]:
-    """A tap for each module that matters, the model's own first, and why any others cannot be seen into."""
+def make_taps(model: nn.Module, tracer: Runner, sees_no_grad: bool) -> list[Tap]:
+    """A tap for each module that has weights or may call an activation, and first for the model itself."""
     taps: list[Tap] = []
-    unreachable = {}
     seen = set()
 
     def visit(lineage: Lineage) -> None:
@@ -120,18 +117,31 @@ def make_taps(tracer: "Tracer", model: nn.Module) -> tuple[list[Tap], dict[str, 
         seen.add(module)
         if isinstance(module, nn.DataParallel):
             raise TypeError("nn.DataParallel runs copies of the model that cannot be followed. Use DDP.")
-        tap = _tap_class(type(module))(tracer, lineage)
-        for types_, reason in UNREACHABLE.items():
-            if isinstance(module, types_) and tap.kind is None:
-                unreachable[name] = reason
-        if not taps or tap.is_source or tap.may_activate or tap.kind:
-            taps.append(tap)
-        for key, child in _children(module):
-            is_wrapped = key in _WRAPPED or isinstance(module, nn.parallel.DistributedDataParallel)
+        children = _children(module)
+        # What torch.compile returns keeps its compiled code in `forward`.
+        if not any(key == "_orig_mod" for key, _ in children):
+            tap = _tap_class(type(module))(lineage, tracer, sees_no_grad)
+            if (
+                not taps
+                or tap.is_source
+                or tap.kind
+                or tap.is_activation
+                or not _is_stock(module)
+                or children
+            ):
+                taps.append(tap)
+        for key, child in children:
+            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, nn.parallel.DistributedDataParallel)
             visit((*lineage, (name if is_wrapped else f"{name}.{key}".lstrip("."), child)))
 
     visit((("", model),))
-    return taps, unreachable
+    return taps
+
+
+def why_unreachable(tap: Tap) -> str | None:
+    """Why this module's activations cannot be seen, if it has such."""
+    reasons = (reason for types_, reason in UNREACHABLE.items() if isinstance(tap.module, types_))
+    return None if tap.kind else next(reasons, None)
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -141,22 +151,23 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(key, child) for key, child in module.named_children() if key != "parametrizations"]
 
 
+def _is_stock(module: nn.Module) -> bool:
+    """Whether it runs the forward of one of `torch.nn`'s layers."""
+    forward = inspect.getattr_static(type(module), "forward", None)
+    home = getattr(forward, "__module__", None) or ""
+    return (
+        home.startswith("torch.nn.modules.") and not is_replaced(module, "forward") and not _children(module)
+    )
+
+
 def _is_stock_activation(module: nn.Module) -> bool:
     others = nn.MultiheadAttention | nn.Softmax | nn.Softmax2d | nn.LogSoftmax | nn.Softmin
-    return type(module).__module__ == nn.ReLU.__module__ and not isinstance(module, others)
+    home = getattr(inspect.getattr_static(type(module), "forward", None), "__module__", None)
+    return home == nn.ReLU.__module__ and not isinstance(module, others)
 
 
-def _may_activate(module: nn.Module) -> bool:
-    """False for most of `torch.nn`, whose forward calls no activation and so need not be watched."""
-    forward = (
-        getattr(type(module), "forward", None) if not isinstance(module, torch.jit.ScriptModule) else None
-    )
-    home = getattr(forward, "__module__", None) or ""
-    is_plain = home.startswith("torch.nn.modules.") and not home.endswith((".activation", ".transformer"))
-    replaced = module.__dict__.get("forward")
-    while (tap := _tap_behind(replaced)) is not None:
-        replaced = tap._replaced
-    return replaced is not None or not is_plain
+def _views_a_parameter(tensor: Tensor) -> bool:
+    return isinstance(base_of(tensor), nn.Parameter)
 
 
 # Weak, as a parametrized module has a class of its own that refers to it.
@@ -164,10 +175,10 @@ _TAP_CLASSES: weakref.WeakKeyDictionary[type, type[Tap]] = weakref.WeakKeyDictio
 
 
 def _tap_class(module_type: type) -> type[Tap]:
-    """`torch.compile` caches by code object, a few entries each, so every module class needs its own."""
+    """A subclass whose `__call__` shows the module's signature, which Hugging Face and Lightning inspect."""
     if module_type not in _TAP_CLASSES:
-        call = types.FunctionType(Tap.__call__.__code__.replace(), globals())
-        if inspect.isfunction(forward := inspect.getattr_static(module_type, "forward")):
-            vars(call)["__wrapped__"] = forward  # Hugging Face and Lightning inspect its signature
-        _TAP_CLASSES[module_type] = type(Tap.__name__, (Tap,), {"__call__": call})
+        call = types.FunctionType(Tap.__call__.__code__, globals())
+        if inspect.isfunction(forward := inspect.getattr_static(module_type, "forward", None)):
+            vars(call)["__wrapped__"] = forward
+        _TAP_CLASSES[module_type] = type(Tap.__name__, (Tap,), {"__call__": only_callees_compiled(call)})
     return _TAP_CLASSES[module_type]

@@ -1,98 +1,77 @@
-"""Reports each activation that a model runs, as a module or as a function, to a listener."""
+"""`Tracer`: puts taps on a model, and hands each thread's passes to a watcher of its own."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Self
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
-from torch._dynamo import config as dynamo_config
-from torch._ops import HigherOrderOperator
-from torch.compiler import is_dynamo_compiling as is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning._core.pause import is_paused
-from ebr_lightning.tracing.activations import FUNCTIONS, Kind
-from ebr_lightning.tracing.cursor import Cursor, Site, region
+from ebr_lightning._core.private import (
+    mode_at,
+    mode_count,
+    never_compiled,
+    only_callees_compiled,
+    pop_mode,
+    push_mode,
+)
+from ebr_lightning.tracing import compiled
+from ebr_lightning.tracing.flow import operation_of
+from ebr_lightning.tracing.plan import Plan, Planner
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
-from ebr_lightning.tracing.taps import Tap, make_taps
+from ebr_lightning.tracing.tape import Entry, Tape
+from ebr_lightning.tracing.taps import Tap, make_taps, why_unreachable
+from ebr_lightning.tracing.watcher import Listener, Watcher
 
-_BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_PRODUCTS = {
-    F.linear,
-    torch.matmul,
-    torch.mm,
-    torch.addmm,
-    Tensor.matmul,
-    Tensor.__matmul__,
-    Tensor.mm,
-}
-
-# A compiled graph has its report built in, but torch.compile's "eager" backend runs it under the mode again.
-# These no-ops bracket what must not be reported twice. Other backends trace them away.
-_BEGIN_REPORTED, _END_REPORTED = torch.ops.aten.positive.default, torch.ops.aten.resolve_neg.default
-
-
-class Listener:
-    """Receives a tracer's reports. Whatever it computes is hidden from all tracers."""
-
-    def after_source(self, source: Tap, output: Tensor) -> None:
-        """A module with parameters has returned."""
-
-    def before_activation(self, site: Site, z: Tensor) -> Tensor | None:
-        """May return the activation's output, to be used in place of running it."""
-        return None
-
-    def after_activation(self, site: Site, y: Tensor) -> None:
-        """Follows every `before_activation`."""
+_MAX_PLANS = 16
 
 
 class Tracer:
-    """Watches `model` while attached. A context manager.
+    """Watches `model` while attached. A context manager. Several can watch one model.
 
-    Several can watch one model. Activations of fewer than two axes have no batch, and are not reported.
+    Args:
+        layers: Marks the taps that it picks as `selected`. By default all are.
+        scoped: See `Watcher`.
     """
 
-    attached: ClassVar[weakref.WeakSet["Tracer"]] = weakref.WeakSet()
-    _compile_setting: ClassVar[bool | None] = None
-
-    def __init__(self, model: nn.Module, listener: Listener, layers: Layers | None = None) -> None:
-        self.listener = listener
-        self.taps, self.unreachable = make_taps(self, model)
-        self.modules = {tap.module for tap in self.taps}
+    def __init__(
+        self, model: nn.Module, listener: Listener, layers: Layers | None, scoped: bool = True
+    ) -> None:
+        self.listener, self._is_scoped = listener, scoped
+        self.taps = make_taps(model, self, listener.sees_no_grad)
+        self.unreachable = {tap.name: reason for tap in self.taps if (reason := why_unreachable(tap))}
+        self.masks_differ = False
+        """Whether layers have masks of their own."""
+        selectors = [] if layers is None else as_selectors(layers)
         if layers is not None:
-            chosen = {tap for each in as_selectors(layers) for tap in matching(each, self.taps, "layers")}
+            chosen = {tap for each in selectors for tap in matching(each, self.taps, "layers")}
             for tap in self.taps:
                 tap.selected = tap in chosen
-        self._mode = _ActivationMode(self)
+        self._owners = {
+            id(each): (tap, tap.name_of(each) or "") for tap in self.taps for each in tap.parameters()
+        }
+        self._planner = Planner([each for each in selectors if isinstance(each, str)])
+        self._plans: list[tuple[list[Entry], Collection[Tap], Plan]] = []
         self._mask_targets: dict[str, list[Tap]] = {}
-        self._host: Tap | None = None  # None while the mode is off
-        self.host_region: object = None
-        """The `region` in which the innermost host started."""
-        self._inside_activation = False
-        self._cursor = Cursor(self.taps[0], f"_ebr_{type(listener).__name__}")
+        self._threads = threading.local()
+
+    @property
+    def watcher(self) -> Watcher:
+        """This thread's."""
+        return self._mode().watcher
 
     def attach(self) -> None:
-        if Tracer._compile_setting is None:
-            # Lets a listener's records out of a compiled checkpoint. Recomputation must not repeat them.
-            Tracer._compile_setting = dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint
-            dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         for tap in self.taps:
             tap.install()
-        Tracer.attached.add(self)
 
     def detach(self) -> None:
-        if self in Tracer.attached:
-            Tracer.attached.remove(self)
-            for tap in self.taps:
-                tap.remove()
-            if not Tracer.attached:
-                dynamo_config.skip_fwd_side_effects_in_bwd_under_checkpoint = bool(Tracer._compile_setting)
-                Tracer._compile_setting = None
+        """Safe to repeat, and so also cleans up after Ctrl-C."""
+        for tap in self.taps:
+            tap.remove()
+        self._stop_watching(self._mode())
 
     def __enter__(self) -> Self:
         self.attach()
@@ -102,8 +81,18 @@ class Tracer:
         self.detach()
 
     def rewind(self) -> None:
-        """Call between batches, so that nothing is put down to the previous batch's last layer."""
-        self._cursor.rewind()
+        """Starts this thread on an empty tape."""
+        self.watcher.tape = Tape()
+
+    def plan(self, ignored: Collection[Tap] = ()) -> Plan:
+        """For this thread's tape. A late branch, a detached pass or an unfreeze is just another tape."""
+        entries = self.watcher.tape.entries
+        for known, their_ignored, plan in self._plans:
+            if known == entries and their_ignored == ignored:
+                return plan
+        plan = self._planner.plan(entries, ignored)
+        self._plans = [(entries.copy(), ignored, plan), *self._plans[: _MAX_PLANS - 1]]
+        return plan
 
     def set_masks(self, masks: Masks) -> None:
         """One mask for all layers, or masks by layer name or glob."""
@@ -111,6 +100,7 @@ class Tracer:
             raise TypeError(
                 f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}."
             )
+        self.masks_differ = isinstance(masks, Mapping)
         for tap in self.taps:
             tap.mask = None if isinstance(masks, Mapping) else masks
         for pattern, mask in masks.items() if isinstance(masks, Mapping) else ():
@@ -120,119 +110,116 @@ class Tracer:
                 tap.mask = mask
 
     @contextlib.contextmanager
-    def watching_functions(self) -> Iterator[None]:
-        """Also reports activations called outside any module's forward, as in a `training_step`."""
-        if self._host is not None:
-            yield
-            return
-        self._host, self.host_region = self.taps[0], region()
+    def watching(self) -> Iterator[None]:
+        """Also reports what runs outside any module's forward, as in a `training_step`."""
+        mode = None
         try:
-            with self._mode:
-                yield
+            mode = self._start_watching(is_scope=True)
+            yield
         finally:
-            self._host = self.host_region = None
+            if mode is not None:
+                self._stop_watching(mode)
 
+    @only_callees_compiled
     def run(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs a tapped module."""
-        if is_paused() or self._inside_activation:
+        if is_dynamo_compiling():
+            return compiled.trace(tap, args, kwargs)
+        mode = self._mode()
+        watcher = mode.watcher
+        if not watcher.is_watching:
+            return self._run_outermost(tap, args, kwargs)
+        if tap.is_whole:
+            return self._run_whole(mode, tap, args, kwargs)
+        if watcher.is_muted or is_paused():
             return tap.inner(*args, **kwargs)
-        run = self._cursor.start(tap) if tap.is_source else None
-        is_host = tap.may_activate or tap.kind is not None
-        output = self._run_as_host(tap, args, kwargs) if is_host else tap.inner(*args, **kwargs)
-        if run is not None and self._cursor.run is run:  # no source inside it ran
-            first = output[0] if isinstance(output, tuple) and output else output
-            if isinstance(first, Tensor) and not isinstance(first, nn.Parameter):
-                with DisableTorchFunction():
-                    self._cursor.finish(first)
-                    self.listener.after_source(tap, first)
-        return output
-
-    def _run_as_host(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
-        outer, outer_region = self._host, self.host_region
-        self._host, self.host_region = tap, region()
+        outer, output = watcher.enter(tap, args, kwargs), None
         try:
-            if tap.kind is not None:
-                return self._run_activation_module(tap, tap.kind, args, kwargs)
-            if outer is not None:
-                return tap.inner(*args, **kwargs)
-            with self._mode:
-                return tap.inner(*args, **kwargs)
+            output = tap.inner(*args, **kwargs)
+            return output
         finally:
-            self._host, self.host_region = outer, outer_region
+            watcher.leave(outer, args, output)
 
-    def _run_activation_module(self, tap: Tap, kind: Kind, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-        self._inside_activation = True
+    @only_callees_compiled
+    def _run_outermost(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+        mode = None
         try:
-            if kind.radial:
-                return self._report(kind, _identity, (tap.inner(*args, **kwargs),), {})
-            return self._report(kind, tap.inner, args, kwargs)
+            mode = self._start_watching(is_scope=False)
+            return tap.inner(*args, **kwargs) if mode is None else self.run(tap, args, kwargs)
+        except BaseException:
+            if mode is not None and not mode.watcher.is_recomputing:
+                self.rewind()  # half a pass must not join the next step
+            raise
         finally:
-            self._inside_activation = False
+            if mode is not None:
+                self._stop_watching(mode)
 
-    def _report(
-        self, kind: Kind, activate: Callable[..., Tensor], args: tuple, kwargs: dict[str, Any]
-    ) -> Tensor:
-        z = args[0] if args else next(iter(kwargs.values()))
-        site = y = None
-        with DisableTorchFunction():
-            if z.ndim >= 2 and z.is_floating_point() and not z.is_nested:
-                site = self._cursor.locate(z, kind, self._host or self.taps[0])
-                if site is None and not is_compiling():
-                    name = f"{self._cursor.run.source.name} ({kind.name})"
-                    self.unreachable[name] = "it acts on scores between positions, and not on neurons"
-            if is_compiling():
-                _BEGIN_REPORTED(z)
-            if site is not None:
-                y = self.listener.before_activation(site, z)
-        if y is None:
-            y = activate(*args, **kwargs)
-        with DisableTorchFunction():
-            if site is not None:
-                self.listener.after_activation(site, y)
-            if is_compiling():
-                _END_REPORTED(y)
-        return y
-
-    def _run_without_mode(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        # PyTorch has switched the mode off for this call, so the modules that it runs must switch it on.
-        host, self._host = self._host, None
+    @never_compiled
+    def _run_whole(self, mode: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if mode.watcher.is_muted or is_paused():
+            return tap.inner(*args, **kwargs)
+        count = mode_count()
+        if tap.kind is not None or not count or mode_at(count - 1) is not mode:
+            return mode.watcher.run_whole(tap, tap.inner, args, kwargs)
+        # Nothing inside a stock layer matters, so its operations are spared the detour through Python.
         try:
-            return function(*args, **kwargs)
+            pop_mode()
+            return mode.watcher.run_whole(tap, tap.inner, args, kwargs)
         finally:
-            self._host = host
+            if mode_count() < count:
+                push_mode(mode)
+
+    @never_compiled
+    def _start_watching(self, is_scope: bool) -> "_Mode | None":
+        """None if this pass does not count, or is being watched already."""
+        mode = self._mode()
+        if (
+            mode.watcher.is_watching
+            or (is_paused() and not is_scope)
+            or not mode.watcher.begin_pass(is_scope)
+        ):
+            return None
+        mode.watcher.is_watching = True
+        push_mode(mode)
+        return mode
+
+    @never_compiled
+    def _stop_watching(self, mode: "_Mode") -> None:
+        mode.watcher.is_watching = False
+        count = mode_count()
+        if count and mode_at(count - 1) is mode:
+            pop_mode()
+        elif any(mode_at(at) is mode for at in range(count)):  # Ctrl-C has left another mode above it
+            for other in reversed([pop_mode() for _ in range(count)]):
+                if other is not mode:
+                    push_mode(other)
+
+    @never_compiled
+    def _mode(self) -> "_Mode":
+        try:
+            return self._threads.mode
+        except AttributeError:
+            self._threads.mode = _Mode(Watcher(self.taps[0], self._owners, self.listener, self._is_scoped))
+            return self._threads.mode
 
 
-class _ActivationMode(TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self.tracer = tracer
-        self.reported_depth = 0
+class _Mode(TorchFunctionMode):
+    """PyTorch calls this for every operation while it is on the thread's stack."""
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+
+    @never_compiled
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in FUNCTIONS:
-            if not (is_paused() or self.tracer._inside_activation or self.reported_depth):
-                return self.tracer._report(FUNCTIONS[func](*args, **kwargs), func, args, kwargs)
-        elif func is checkpoint:  # only torch.compile routes it through here
-            return func(self._around(args[0]), *args[1:], **kwargs)
-        elif func in _BACKWARD_FUNCTIONS or isinstance(func, HigherOrderOperator):
-            return self.tracer._run_without_mode(func, args, kwargs)
-        elif func in _PRODUCTS:
-            self.tracer._cursor.multiply(args)
-        elif func is _BEGIN_REPORTED or func is _END_REPORTED:
-            self.reported_depth += 1 if func is _BEGIN_REPORTED else -1
-        result = func(*args, **kwargs)
-        if is_compiling() and args and isinstance(result, Tensor) and result is args[0]:
-            self.tracer._cursor.carry_mark(args[0], result)
-        return result
-
-    def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        return watched
-
-
-def _identity(y: Tensor) -> Tensor:
-    return y
+        if is_dynamo_compiling():
+            compiled.watch_this_graph()
+            return function(*args, **kwargs)
+        watcher, operation = self.watcher, operation_of(function)
+        if not watcher.is_watching:
+            return function(*args, **kwargs)
+        if not operation.runs_modules:
+            return watcher.run(operation, function, args, kwargs)
+        # PyTorch has taken this mode off its stack for the call, so modules that run in it must put it back.
+        with watcher.suspended():
+            return function(*args, **kwargs)

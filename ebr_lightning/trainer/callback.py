@@ -8,12 +8,11 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from ebr_lightning._core.graph import graph_of
-from ebr_lightning._core.isolation import uncompiled
+from ebr_lightning._core.private import device_mesh_of
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.engine import Engine, check_format
-from ebr_lightning.tracing import Node
-from ebr_lightning.trainer.injection import PenaltyCallback
+from ebr_lightning.regularizer.table import aligned
+from ebr_lightning.trainer.injection import PenaltyCallback, is_due
 
 
 class EBRCallback(PenaltyCallback):
@@ -22,7 +21,7 @@ class EBRCallback(PenaltyCallback):
     Logs `ebr/penalty` and `ebr/shortfall`. The model is touched only while a training step runs.
 
     Args:
-        verbose: Whether to print the table of layers after the first step.
+        verbose: Whether to print the table of layers after the first step, and any line of it that changes.
         **options: See `Options`.
     """
 
@@ -32,8 +31,8 @@ class EBRCallback(PenaltyCallback):
         self._engine: Engine | None = None
         self._state: dict[str, Any] = {}
         self._summary = ""
-        self._layers_shown = 0
-        self._is_first_step = self._is_in_step = self._was_just_taken = False
+        self._lines_shown: set[tuple[str, ...]] = set()
+        self._is_in_step = self._was_just_taken = self._has_loss = False
         self._taken: list[Tensor] = []
         self._step_total: Tensor | None = None
 
@@ -43,7 +42,7 @@ class EBRCallback(PenaltyCallback):
 
     def summary(self) -> str:
         """The table of layers of the current or the last `fit`."""
-        return self._summary if self._engine is None else self._engine.catalogue.summary()
+        return self._summary if self._engine is None else str(self._engine.table)
 
     def state_dict(self) -> dict[str, Any]:
         return self._state if self._engine is None else self._engine.state_dict()
@@ -62,42 +61,41 @@ class EBRCallback(PenaltyCallback):
             )
         self._options_for(pl_module)
         super().setup(trainer, pl_module, stage)
-        self._state, self._layers_shown = {}, 0
+        self._state, self._lines_shown = {}, set()
 
-    def around_all_penalties(self, trainer: Trainer) -> contextlib.AbstractContextManager:
+    def begin_step(self, trainer: Trainer) -> bool:
         # Built at the first step: after configure_model, FSDP's wrapping and SWA's copy.
-        self._is_first_step = self._engine is None
-        self._engine = self._engine or self._start(trainer, trainer.lightning_module)
-        return self.around_backward()  # another penalty may run a backward pass of its own
+        engine = self._engine = self._engine or self._start(trainer, trainer.lightning_module)
+        if not is_due(trainer, engine.options.every_n_steps):
+            return False
+        engine.attach()
+        return True
+
+    def end_step(self) -> None:
+        if self._engine is not None:
+            self._engine.tracer.detach()
 
     @contextlib.contextmanager
     def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> Iterator[None]:
         engine = self._engine
         assert engine is not None
-        engine.set_batch(batch)
-        # The batch size finder takes every callback out of the Trainer while it searches.
-        engine.has_real_batches = self in trainer.callbacks  # type: ignore[attr-defined]
-        self._is_in_step, self._step_total = True, None
+        revision = engine.table.revision
         try:
-            with engine.tracer.watching_functions():
+            engine.set_batch(batch)
+            # The batch size finder takes every callback out of the Trainer while it searches.
+            engine.has_real_batches = self in trainer.callbacks  # type: ignore[attr-defined]
+            self._is_in_step, self._has_loss, self._step_total = True, False, None
+            with engine.tracer.watching():
                 yield
-            if not pl_module.automatic_optimization:
-                engine.check_manual_step()
+            if self._has_loss:
+                engine.check_step(must_run=pl_module.automatic_optimization)
         finally:
             self._is_in_step, self._was_just_taken, self._taken = False, False, []
             engine.end_step()
-        if self.verbose and len(engine.catalogue.layers) > self._layers_shown:
-            new = list(engine.catalogue.layers.values())[self._layers_shown :] if self._layers_shown else None
-            pl_module.print(f"Evidence-based regularization:\n{engine.catalogue.summary(new)}")
-            self._layers_shown = len(engine.catalogue.layers)
-
-    @contextlib.contextmanager
-    def around_backward(self) -> Iterator[None]:
-        assert self._engine is not None
-        # The first step is never compiled, so that its autograd graph shows which activations are hidden.
-        eager = uncompiled() if self._is_first_step else contextlib.nullcontext()
-        with eager, self._engine.attached():
-            yield
+        lines = engine.table.lines() if self.verbose and engine.table.revision != revision else ()
+        if new := [line for line in lines if line not in self._lines_shown]:
+            pl_module.print(f"Evidence-based regularization:\n{aligned(new)}")
+            self._lines_shown.update(new)
 
     def penalty(
         self,
@@ -107,14 +105,25 @@ class EBRCallback(PenaltyCallback):
         loss: Tensor | None,
         ignored: Collection[nn.Parameter],
     ) -> Tensor | None:
-        assert self._engine is not None
+        engine = self._engine
+        assert engine is not None
         # A skipped batch still takes its turn in the all-reduce.
-        reached: set[Node | None] = set() if loss is None else graph_of(loss)
-        taps = {
-            tap for tap in self._engine.tracer.taps if ignored and any(p in ignored for p in tap.parameters())
-        }
-        partial = loss is None or bool(self._taken) or not pl_module.automatic_optimization
-        value = self._compute(trainer, reached, taps, partial, remainder=self._was_just_taken)
+        reached = set() if loss is None else engine.tracer.watcher.tape.reached_by(loss)
+        self._has_loss |= loss is not None
+        if (
+            self._was_just_taken and engine.is_synced
+        ):  # ranks that took none by hand make no second all-reduce
+            if late := engine.first_waiting(reached):
+                raise RuntimeError(
+                    f"{late} ran after ebr_penalty(), the step's one all-reduce. Call it after the last "
+                    "forward pass."
+                )
+            value = engine.zero()
+        else:
+            taps = engine.tracer.taps if ignored else ()
+            value = self._compute(
+                trainer, reached, {tap for tap in taps if any(p in ignored for p in tap.parameters())}
+            )
         self._was_just_taken = False
         # A penalty that the module took only to look at is still owed.
         if pl_module.automatic_optimization:
@@ -127,29 +136,19 @@ class EBRCallback(PenaltyCallback):
 
     @torch.compiler.disable
     def take_penalty(self, trainer: Trainer, loss: Tensor | None = None) -> Tensor:
-        """Hands the penalty of this step's passes so far to the module. Zero outside a training step."""
-        if not self._is_in_step:
+        """Hands the penalty of this step's passes so far to the module. Zero outside a penalized step."""
+        if not self._is_in_step or self._engine is None:
             return torch.zeros((), device=trainer.strategy.root_device)
-        self._taken.append(
-            self._compute(trainer, None if loss is None else graph_of(loss), (), bool(self._taken))
-        )
-        self._was_just_taken = True
+        reached = None if loss is None else self._engine.tracer.watcher.tape.reached_by(loss)
+        self._taken.append(self._compute(trainer, reached, set()))
+        self._was_just_taken = self._has_loss = True
         return self._taken[-1]
 
-    def _compute(
-        self,
-        trainer: Trainer,
-        reached: set[Node | None] | None,
-        ignored: Collection[Any],
-        partial: bool,
-        remainder: bool = False,
-    ) -> Tensor:
+    def _compute(self, trainer: Trainer, reached: set | None, ignored: set) -> Tensor:
         assert self._engine is not None
-        value = self._engine.penalty(trainer.global_step, reached, ignored, partial, remainder)
-        if self._engine.shortfall is not None and (value.requires_grad or self._step_total is None):
-            self._step_total = (
-                value.detach() if self._step_total is None else self._step_total + value.detach()
-            )
+        value = self._engine.penalty(trainer.global_step, reached, ignored)
+        if self._engine.shortfall is not None and (self._step_total is None or value.requires_grad):
+            self._step_total = value if self._step_total is None else self._step_total + value
             self.record({"ebr/penalty": self._step_total, "ebr/shortfall": self._engine.shortfall})
         return value
 
@@ -162,7 +161,7 @@ class EBRCallback(PenaltyCallback):
         return from_mixin or self.options
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> Engine:
-        mesh = getattr(trainer.strategy, "_device_mesh", None)
+        mesh = device_mesh_of(trainer.strategy)
         if (
             mesh is not None
             and "tensor_parallel" in (mesh.mesh_dim_names or ())
@@ -171,7 +170,7 @@ class EBRCallback(PenaltyCallback):
             raise RuntimeError(
                 "Tensor parallelism splits neurons over ranks, which is not supported. Use DDP or FSDP."
             )
-        engine = Engine(pl_module, self._options_for(pl_module), follows_train_mode=False)
+        engine = Engine(pl_module, self._options_for(pl_module), scoped=True)
         if self._state:
             engine.load_state_dict(self._state)
         return engine
@@ -182,4 +181,5 @@ class EBRCallback(PenaltyCallback):
         self._engine = self._step_total = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_engine": None, "_state": self.state_dict(), "_taken": []}
+        unpicklable: dict[str, Any] = {"_engine": None, "_taken": [], "_step_total": None}
+        return super().__getstate__() | unpicklable | {"_state": self.state_dict()}

@@ -8,7 +8,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from ebr_lightning._core.patching import patched
+from ebr_lightning._core.patching import Patch, patched
+from ebr_lightning._core.private import logs_this_step
 from ebr_lightning.trainer.base import Callback
 from ebr_lightning.trainer.manual import ManualOptimization
 
@@ -21,10 +22,10 @@ class PenaltyCallback(Callback):
     the strategy's `training_step` and `backward` are wrapped for the duration of `fit`.
     """
 
-    _undo: contextlib.ExitStack | None = None
+    _patches: tuple[Patch, ...] = ()
     _manual: ManualOptimization | None = None
     _batch: Any = None
-    _has_logged = False
+    _has_logged = _has_begun = False
     _logs: dict[str, Tensor] | None = None
 
     def penalty(
@@ -50,9 +51,12 @@ class PenaltyCallback(Callback):
         """A context for `training_step` and the penalty."""
         return contextlib.nullcontext()
 
-    def around_all_penalties(self, trainer: Trainer) -> contextlib.AbstractContextManager:
-        """A wider context than `around_step`, which also holds the other callbacks' penalties."""
-        return contextlib.nullcontext()
+    def begin_step(self, trainer: Trainer) -> bool:
+        """Comes before any callback's `around_step`. Returns False to leave this step alone."""
+        return True
+
+    def end_step(self) -> None:
+        """Comes after the backward pass, or the step if it has none. It may come more than once."""
 
     def around_backward(self) -> contextlib.AbstractContextManager:
         """A context for the backward pass of automatic optimization."""
@@ -64,63 +68,77 @@ class PenaltyCallback(Callback):
 
     def record(self, values: Mapping[str, Tensor]) -> None:
         """Logs `values` at the end of this batch, if the Trainer logs then."""
-        self._logs = {**(self._logs or {}), **{name: value.detach() for name, value in values.items()}}
+        self._logs = {**(self._logs or {}), **values}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         # Not in `on_fit_start`, which comes too late for the learning-rate finder.
         if stage != "fit":
             return
         self._restore()
-        self._undo = contextlib.ExitStack()
         self._has_logged = False
-        strategy = trainer.strategy
-        for name, wrapper in (("training_step", self._run_step), ("backward", self._run_backward)):
-            self._undo.enter_context(patched(strategy, name, functools.partial(wrapper, trainer)))
+        self._patches = (
+            patched(pl_module, "training_step", functools.partial(self._run_training_step, trainer)),
+            patched(trainer.strategy, "training_step", functools.partial(self._run_step, trainer)),
+            patched(trainer.strategy, "backward", functools.partial(self._run_backward, trainer)),
+        )
+        for patch in self._patches[1:]:
+            patch.install()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
-        # Wrappers come off in the reverse of the order in which they went on.
-        for callback in reversed(trainer.callbacks):  # type: ignore[attr-defined]
-            if isinstance(callback, PenaltyCallback):
-                callback._restore()
+        self._restore()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:  # type: ignore[override]
         self.teardown(trainer, pl_module, "fit")
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        self._end_step()
         logs, self._logs = self._logs, None
         # `log` costs as much as a small net's whole penalty, so it is called only when someone will look.
-        is_due = not self._has_logged or trainer.is_last_batch or trainer._logger_connector.should_update_logs
-        if logs and is_due and not trainer.barebones:
-            pl_module.log_dict(logs, on_step=True, on_epoch=False, batch_size=1)
+        is_logged = not self._has_logged or trainer.is_last_batch or logs_this_step(trainer)
+        if logs and is_logged and not trainer.barebones:
+            values = {name: value.detach() for name, value in logs.items()}
+            pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
             self._has_logged = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("_undo", "_manual", "_batch")
+            name: value for name, value in vars(self).items() if name not in ("_patches", "_manual", "_batch")
         }
 
     def _restore(self) -> None:
-        if self._undo is not None:
-            self._undo.close()
-        self._undo = self._manual = self._logs = None
+        """Safe to repeat, and so also finishes what Ctrl-C cut short."""
+        for patch in self._patches:
+            patch.remove()
+        self.end_step()
+        self._patches, self._manual, self._logs = (), None, None
+
+    def _end_step(self) -> None:
+        if self._has_begun:
+            self.end_step()
+            self._has_begun = False
 
     def _run_step(
         self, trainer: Trainer, strategy_step: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        module = trainer.lightning_module
-        with self.around_all_penalties(trainer), contextlib.ExitStack() as unpatch:
-
-            def training_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-                unpatch.close()  # the module is itself again while its own code runs
-                batch = args[0] if args else kwargs.get("batch")
-                with self.around_step(trainer, module, batch):
-                    if module.automatic_optimization:
-                        return self._add_to_output(trainer, batch, step(*args, **kwargs))
-                    with self._manual_step(trainer, batch):
-                        return step(*args, **kwargs)
-
-            unpatch.enter_context(patched(module, "training_step", training_step))
+        self._has_begun = self.begin_step(trainer)
+        if not self._has_begun:
             return strategy_step(*args, **kwargs)
+        with self._patches[0]:
+            output = strategy_step(*args, **kwargs)
+        if output is None or self._manual is not None:
+            self._end_step()
+        return output
+
+    def _run_training_step(
+        self, trainer: Trainer, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        self._patches[0].remove()  # the module is itself again while its own code runs
+        module, batch = trainer.lightning_module, args[0] if args else kwargs.get("batch")
+        with self.around_step(trainer, module, batch):
+            if module.automatic_optimization:
+                return self._add_to_output(trainer, batch, step(*args, **kwargs))
+            with self._manual_step(trainer, batch):
+                return step(*args, **kwargs)
 
     def _add_to_output(self, trainer: Trainer, batch: Any, output: Any) -> Any:
         loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -145,10 +163,21 @@ class PenaltyCallback(Callback):
     ) -> Any:
         if self._manual is None or not self._manual.is_in_step:
             with self.around_backward():
-                return backward(loss, *args, **kwargs)
+                result = backward(loss, *args, **kwargs)
+            self._end_step()
+            return result
         with self._manual.backward(loss) as ignored:
             penalty = self.penalty(trainer, trainer.lightning_module, self._batch, loss, ignored)
             if penalty is not None and penalty.requires_grad:
                 self._manual.check_not_accumulating(loss)
                 loss = loss + penalty
             return backward(loss, *args, **kwargs)
+
+
+def is_due(trainer: Trainer, every_n_steps: int) -> bool:
+    """Whether a penalty that applies at every n-th step does so at this one."""
+    if every_n_steps == 1:
+        return True
+    # With several optimizers `global_step` jumps, and could land on a multiple at every batch.
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return (trainer.global_step if is_automatic else trainer.fit_loop.total_batch_idx) % every_n_steps == 0

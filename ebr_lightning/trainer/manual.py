@@ -1,13 +1,16 @@
 """In manual optimization, works out what each backward pass trains, and refuses what it cannot get right."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.private import version_of
 
 _BY_HAND = "add the penalty to the loss yourself, as EBRMixin's self.ebr_penalty() lets you"
 
@@ -28,7 +31,9 @@ class ManualOptimization:
     @contextlib.contextmanager
     def step(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         self._optimizers, self._trained, self.is_in_step = optimizers, [], True
-        handles = [optimizer.register_step_post_hook(self._after_optimizer_step) for optimizer in optimizers]
+        handles = [
+            _after_step(each, functools.partial(self._after_optimizer_step, each)) for each in optimizers
+        ]
         try:
             yield
             self._check_stepped_together()
@@ -59,7 +64,7 @@ class ManualOptimization:
         yield {parameter for each in (reached - served) | toggled_off for parameter in _parameters(each)}
         for parameter in self._reached if self._is_penalized else ():
             if parameter.grad is not None:
-                self._penalized_gradients[parameter] = weakref.ref(parameter.grad), parameter.grad._version
+                self._penalized_gradients[parameter] = weakref.ref(parameter.grad), version_of(parameter.grad)
 
     def check_not_accumulating(self, loss: Tensor) -> None:
         """Call before adding a penalty. How the caller scaled `loss` for accumulation cannot be known."""
@@ -74,7 +79,7 @@ class ManualOptimization:
                 reference
                 and parameter.grad is not None
                 and reference() is parameter.grad
-                and parameter.grad._version == version
+                and version_of(parameter.grad) == version
             ):
                 raise RuntimeError(
                     f"manual_backward ran twice with no zero_grad between, so {self._owner}'s penalty "
@@ -103,6 +108,12 @@ class ManualOptimization:
                 f"penalty that {self._owner} put on the others' layers leaked into those. Wrap each loss in "
                 "`with self.toggled_optimizer(optimizer):`."
             )
+
+
+def _after_step(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+    """DeepSpeed's optimizers take no hooks, but the one that each of them steps does."""
+    stepped = optimizer if isinstance(optimizer, Optimizer) else optimizer.optimizer
+    return stepped.register_step_post_hook(hook)
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[nn.Parameter]:

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from ebr_lightning._core.private import trainer_of
 from ebr_lightning.options import Options
 from ebr_lightning.trainer.callback import EBRCallback
 
@@ -36,7 +37,7 @@ class EBRMixin:
 
         It is not added a second time. With `loss`, only the activations that it depends on are penalized.
         """
-        trainer = getattr(self, "_trainer", None)
+        trainer = trainer_of(self)
         if trainer is None:
             raise RuntimeError(
                 "ebr_penalty() needs a Trainer. In a loop of your own, use EvidenceRegularizer."

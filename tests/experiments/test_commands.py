@@ -7,7 +7,7 @@ from benchmarks import paper, suite
 from benchmarks.suite_tasks import HARD, ORDINARY
 from benchmarks.training.results import cell
 from benchmarks.training.train_stacked import StackedRun
-from ebr_lightning import defaults
+from ebr_lightning import options
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_an_interrupted_run_resumes_and_changed_defaults_run_again(places, tmp_p
     suite.main([*command, "--seeds", "2"])
     assert trained[2:] == [(None, [101]), ({}, [100, 101])]
     assert len(rows_of(tmp_path / "suite.csv")) == 4
-    monkeypatch.setattr(defaults, "BOUNDED_STRENGTH", 7.0)
+    monkeypatch.setattr(options, "BOUNDED_STRENGTH", 7.0)
     suite.main([*command, "--seeds", "2"])
     assert trained[4:] == [({}, [100, 101])]
 

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from ebr_lightning import EBRCallback, geometry
-from ebr_lightning.regularizer import recorder
 from tests.fisher.models import Net
 from tests.geometry.harness import PENALTIES, Classifier, callback_for
 from tests.reference import DEVICE
@@ -27,6 +26,7 @@ from tests.trainer.harness import (
     by_hand,
     loader,
     make_trainer,
+    treat_layers_as_large,
     weights,
 )
 from tests.trainer.test_setups import scaler
@@ -119,12 +119,12 @@ class WithEvidence(Classifier):
 
 
 @pytest.mark.parametrize("evidence_first", [True, False])
-@pytest.mark.parametrize("backend", ["unfused", "torch", "triton"])
+@pytest.mark.parametrize("backend", ["unfused", "auto", "triton"])
 def test_with_the_evidence_penalty_and_its_fused_activations(backend, evidence_first, monkeypatch):
     if backend == "triton":
         pytest.importorskip("triton")
     if backend != "unfused":
-        monkeypatch.setattr(recorder, "is_large", lambda z: True)
+        treat_layers_as_large(monkeypatch)
     arguments = {"max_steps": 2, "accelerator": DEVICE, "devices": 1}
     evidence = EBRCallback(**SETTINGS, backend="auto" if backend == "unfused" else backend, verbose=False)
     module, nodes = Classifier(), set()
@@ -142,7 +142,7 @@ class Checkpointed(Classifier):
 @pytest.mark.parametrize("evidence", ["none", "first", "last"])
 @pytest.mark.parametrize("is_large", [False, True])
 def test_the_trace_goes_through_checkpoints(evidence, is_large, monkeypatch):
-    monkeypatch.setattr(recorder, "is_large", lambda z: is_large)
+    treat_layers_as_large(monkeypatch, is_large)
     callbacks = [callback_for("trace")] + [EBRCallback(**SETTINGS, verbose=False)] * (evidence != "none")
     expected = fit((Classifier if evidence == "none" else WithEvidence)(["trace"]))
     assert_same_weights(fit(Checkpointed(), callbacks[:: -1 if evidence == "first" else 1]), expected)

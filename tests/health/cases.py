@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from ebr_lightning import metrics
-from ebr_lightning.defaults import THRESHOLD_FRACTION
 from ebr_lightning.metrics import functional
+from ebr_lightning.options import THRESHOLD_FRACTION
 
 
 def evidence_of(y):

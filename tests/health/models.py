@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ebr_lightning.defaults import THRESHOLD_FRACTION
+from ebr_lightning.options import THRESHOLD_FRACTION
 from tests.health.cases import dormant, evidence_of, one_sided
 from tests.trainer.harness import Net
 

@@ -14,10 +14,16 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor
 from ebr_lightning.metrics.functional import fisher_information
 from ebr_lightning.monitors import History, history
-from ebr_lightning.regularizer import recorder
-from ebr_lightning.tracing import Tracer
 from tests.health.models import SickNet, assert_health, health
-from tests.trainer.harness import Steps, assert_same_weights, assert_untouched, dataset, loader, make_trainer
+from tests.trainer.harness import (
+    Steps,
+    assert_same_weights,
+    assert_untouched,
+    dataset,
+    loader,
+    make_trainer,
+    treat_layers_as_large,
+)
 
 X = dataset().tensors[0]
 
@@ -66,7 +72,7 @@ def fit(module, *callbacks, **arguments):
     trainer = make_trainer(callbacks=list(callbacks), **arguments)
     trainer.fit(module, loader(), loader())
     assert_untouched(module)
-    assert not Tracer.attached
+    assert not torch.overrides._get_current_function_mode_stack()
     assert not vars(trainer.strategy).keys() & {"training_step", "validation_step", "backward"}
     return module
 
@@ -75,7 +81,7 @@ def fit(module, *callbacks, **arguments):
 @pytest.mark.parametrize("module_type", [Noisy, Checkpointed, Reentrant, Compiled, Manual])
 def test_measures_each_row_once_and_leaves_training_alone(module_type, penalty, monkeypatch):
     if penalty == "fused layers":
-        monkeypatch.setattr(recorder, "LARGE_ON_CPU", 1)
+        treat_layers_as_large(monkeypatch)
 
     def train(*monitors):
         regularizer = [] if penalty == "none" else [EBRCallback(verbose=False, strength=1.0)]
@@ -224,7 +230,7 @@ def test_an_exception_or_a_skipped_batch_leaves_nothing_behind(order, hook):
         module.on_train_batch_start = lambda batch, batch_idx: -1
         trainer.fit(module, loader())
     assert_untouched(module)
-    assert not Tracer.attached
+    assert not torch.overrides._get_current_function_mode_stack()
     assert not vars(trainer.strategy).keys() & {"training_step", "backward"}
 
 

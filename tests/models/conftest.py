@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from ebr_lightning.regularizer import recorder
+from tests.trainer.harness import treat_layers_as_large
 
 
 @pytest.fixture(params=["small", "large"])
 def size(request, monkeypatch):
     if request.param == "large":
-        monkeypatch.setattr(recorder, "is_large", lambda z: True)
+        treat_layers_as_large(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

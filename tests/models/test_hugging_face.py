@@ -8,10 +8,9 @@ import torch
 import transformers as hf
 
 from ebr_lightning import EvidenceRegularizer
-from ebr_lightning.regularizer import recorder
 from tests.models.harness import gradients
 from tests.reference import assert_near
-from tests.trainer.harness import SETTINGS, by_hand
+from tests.trainer.harness import SETTINGS, by_hand, treat_layers_as_large
 
 MASK = torch.arange(6) < torch.tensor([[6], [4], [2], [5]])
 
@@ -57,7 +56,7 @@ def test_every_hidden_activation_is_penalized(build, variant, monkeypatch):
     expected = gradients(reference, reference(**batch).loss + sum(penalties))
 
     if variant != "small":
-        monkeypatch.setattr(recorder, "is_large", lambda z: True)
+        treat_layers_as_large(monkeypatch)
     if variant in ("checkpointed", "reentrant") and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": variant == "reentrant"})
     with EvidenceRegularizer(

@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ebr_lightning import EBRCallback, EBRMixin
+from ebr_lightning.regularizer import recorder
+from ebr_lightning.tracing import compiled
 from tests.reference import reference_penalty
 
 SETTINGS = {"strength": 2.0, "threshold_fraction": 0.2}
@@ -14,6 +16,11 @@ SETTINGS = {"strength": 2.0, "threshold_fraction": 0.2}
 
 def by_hand(z, **changes):
     return reference_penalty(z, **{**SETTINGS, **changes}).to(torch.promote_types(z.dtype, torch.float32))
+
+
+def treat_layers_as_large(monkeypatch, is_large=True):
+    for module in (recorder, compiled):
+        monkeypatch.setattr(module, "worth_fusing", lambda z: is_large)
 
 
 class Block(nn.Module):

@@ -180,7 +180,6 @@ class ReentrantFunction(Reentrant):
         (Net, {"overrides": {"tail": {"strength": 1}}}, "overrides: 'tail' matches no layer"),
         (Net, {"overrides": {"head": {"strenght": 1}}}, "per-layer setting must be one of"),
         (Net, {"threshold": 9, "threshold_fraction": None}, "No batch can meet threshold=9.*16 rows"),
-        (Net, {"data": loader(batch_size=1)}, "one row per batch"),
         (Net, {"schedule": lambda step: -1}, r"schedule\(0\) must be"),
         (Net, {"mask": lambda batch: torch.ones(5)}, "mask of shape .5,. does not fit"),
         (Net, {"mask": torch.ones(5)}, "function of the batch"),

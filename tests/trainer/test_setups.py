@@ -14,9 +14,18 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ebr_lightning.regularizer import recorder
 from tests.reference import DEVICE
-from tests.trainer.harness import Block, Net, Steps, assert_same_weights, build, loader, make_trainer, weights
+from tests.trainer.harness import (
+    Block,
+    Net,
+    Steps,
+    assert_same_weights,
+    build,
+    loader,
+    make_trainer,
+    treat_layers_as_large,
+    weights,
+)
 
 
 class DictOutput(Net):
@@ -298,7 +307,7 @@ def test_matches_a_hand_written_loss(name, interface, layer_size, tmp_path, monk
     if name == "triton":
         pytest.importorskip("triton")
     if layer_size == "large":
-        monkeypatch.setattr(recorder, "is_large", lambda z: True)
+        treat_layers_as_large(monkeypatch)
     case = CASES[name]
     assert_same_weights(train(case, interface, tmp_path), train(case, "hand", tmp_path), case.tolerance)
 

@@ -1,0 +1,111 @@
+"""Gives each layer its rule, and keeps the table that tells users what is penalized and why not."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ebr_kernels import Rule
+from ebr_lightning.options import Options, Settings
+from ebr_lightning.tracing import Tap, Tracer, Verdict
+from ebr_lightning.tracing.axes import NO_WEIGHTS as FROZEN
+from ebr_lightning.tracing.selection import matching
+
+UNREACHED = "its output does not reach the loss"
+UNSELECTED = "not in `layers`"
+_HEADINGS = ("layer", "activation", "neurons", "axis", "back end", "penalty")
+
+
+class Layer(NamedTuple):
+    """All that another rank needs to know of a layer."""
+
+    name: str
+    activation: str
+    width: int
+    rule: Rule
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.activation})"
+
+
+class Row(NamedTuple):
+    layer: Layer
+    axes: str
+    backend: str
+    skipped: str | None
+
+    def cells(self) -> tuple[str, ...]:
+        name, activation, width, rule = self.layer
+        threshold = (
+            f"{rule.threshold:g} rows" if rule.threshold else f"{rule.threshold_fraction:.3g} of the rows"
+        )
+        status = (
+            f"skipped: {self.skipped}"
+            if self.skipped
+            else f"strength {rule.strength:.3g}, threshold {threshold}"
+        )
+        return name, activation, str(width or ""), self.axes, self.backend, status
+
+
+class Table:
+    """Every layer seen so far, as it was when it last ran."""
+
+    def __init__(self, tracer: Tracer, options: Options) -> None:
+        self._tracer, self._options = tracer, options
+        self._overrides = [
+            (set(matching(selector, tracer.taps, "overrides")), changes)
+            for selector, changes in (options.overrides or {}).items()
+        ]
+        self.rows: dict[tuple[str, str], Row] = {}
+        self.unseen = dict(tracer.unreachable)
+        self.hosts: set[Tap] = set()
+        """The modules that have called an activation."""
+        self.revision = 0
+        """Rises whenever the rows may have changed."""
+        self._penalized: dict[tuple[str, str], Layer] = {}
+
+    def layer(self, verdict: Verdict, is_penalized: bool) -> Layer:
+        host, kind, _, width = verdict.site
+        known = self._penalized.get((verdict.name, kind.name))
+        if known is not None and known.width == width:
+            return known
+        if known is not None and is_penalized:
+            raise verdict.changed_width(known.width)
+        settings: Settings = self._options
+        for taps, changes in self._overrides:
+            if verdict.source in taps or host in taps:
+                settings = settings.overridden(changes)
+        layer = Layer(verdict.name, kind.name, width, settings.rule(kind.bounded, kind.radial, width or 1))
+        if is_penalized:
+            self._penalized[layer[:2]] = layer
+        return layer
+
+    def update(self, rows: Iterable[Row]) -> None:
+        """A pass that the loss ignores, such as a teacher's, says nothing new of a layer."""
+        self.revision += 1
+        for row in rows:
+            if row.skipped != UNREACHED or row.layer[:2] not in self.rows:
+                self.rows[row.layer[:2]] = row
+
+    def candidates(self) -> list[Layer]:
+        """The layers that are penalized, or may well be at a later step."""
+        rows = self.rows.values()
+        return [row.layer for row in rows if row.layer.width and row.skipped in (None, FROZEN, UNREACHED)]
+
+    def lines(self) -> list[tuple[str, ...]]:
+        taps = self._tracer.taps
+        idle = {
+            tap.name: "it has not run with gradients"
+            for tap in taps
+            if tap.is_activation and tap not in self.hosts
+        }
+        unseen = [(name, "", "", "", "", f"skipped: {why}") for name, why in (idle | self.unseen).items()]
+        return [*(row.cells() for row in self.rows.values()), *unseen]
+
+    def __str__(self) -> str:
+        return aligned(self.lines())
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> str:
+    lines = [_HEADINGS, *lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,343 @@
+"""Writes one thread's modules, operations and activations to its tape."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ebr_kernels import EVIDENCE_KINDS
+from ebr_lightning._core.pause import is_paused
+from ebr_lightning._core.private import (
+    checkpoint_region,
+    in_backward,
+    in_func_transform,
+    in_function_forward,
+    mode_at,
+    mode_count,
+    never_compiled,
+    pop_mode,
+    push_mode,
+    tree_leaves,
+)
+from ebr_lightning.tracing import axes as on_axes
+from ebr_lightning.tracing.activations import Kind, kind_of_call
+from ebr_lightning.tracing.axes import CHOSEN, NO_WEIGHTS, UNTRACED, Axes
+from ebr_lightning.tracing.flow import Operation, follow, tensors_in
+from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights
+from ebr_lightning.tracing.taps import Tap
+
+Activate = Callable[[Tensor], Any]
+
+IN_FUNCTION = "it runs inside an autograd function: see register_activation"
+IN_TRANSFORM = "it runs inside a torch.func transform"
+NO_ROWS = "its input is not a dense batch of floats"
+
+_TOP_K = Kind("topk")
+
+
+class Listener:
+    """Keeps what it needs of each activation. By default, nothing."""
+
+    sees_no_grad = False
+    """Whether passes without gradients count."""
+
+    def is_listening(self) -> bool:
+        """Whether a pass that begins now counts."""
+        return True
+
+    def pass_begins(self, watcher: "Watcher") -> None:
+        """A pass that counts is about to be added to the watcher's tape."""
+
+    def activation(
+        self, watcher: "Watcher", site: Site, source: Tap | None, z: Tensor, activate: Activate
+    ) -> tuple[Any, Any]:
+        """Runs an activation whose neurons are known. Returns its output, and the call's `kept`."""
+        return activate(z), None
+
+    def recomputed(self, watcher: "Watcher", kind: Kind, z: Tensor, activate: Activate) -> Any:
+        """Runs an activation again for a checkpoint, in backward."""
+        return activate(z)
+
+    def exported(self, watcher: "Watcher", place: object, z: Tensor | None, sums: Tensor | None) -> Any:
+        """The `kept` of an activation in a compiled graph, which hands out `z` or its sums."""
+
+    def recomputed_graph(self, taps: list[Tap]) -> None:
+        """A compiled graph that holds these modules has run in backward."""
+
+
+class Watcher:
+    """One thread's place in the model.
+
+    Args:
+        root: The model's own tap.
+        owners: The tap and the name of each of the model's parameters, by id.
+        scoped: Whether only passes inside `Tracer.watching` count, so that other threads' never do.
+    """
+
+    def __init__(
+        self, root: Tap, owners: dict[int, tuple[Tap, str]], listener: Listener, scoped: bool
+    ) -> None:
+        self.root, self.owners, self.listener, self._is_scoped = root, owners, listener, scoped
+        self.tape = Tape()
+        self.host = root
+        """The innermost module that is running."""
+        self.is_watching = False
+        """Whether operations are reported here now."""
+        self.is_recomputing = False
+        self.is_muted = False
+        """Inside a module that is taken as one step."""
+        self.transforms = 0
+        """How many `torch.func` transforms a compiled graph has open."""
+        self.recordings: dict[tuple, Any] = {}
+        """What compiled graphs wrote to earlier tapes."""
+        self._depth = 0
+        self.host_region: object = None
+        """The checkpoint in which `host` started."""
+        self.latest, self.activations_since = root, 0
+        """The last module to start that is no activation. Both tell recomputation which call it repeats."""
+        self.is_in_reentrant_checkpoint = False
+        self._wave: Tensor | None = None
+        """The last sine or cosine computed inside a registered activation."""
+
+    def begin_pass(self, is_scope: bool) -> bool:
+        """Call when nothing is being watched. Returns whether what starts now counts."""
+        self.is_recomputing, self.is_muted = in_backward(), False
+        self.host, self.host_region, self._depth = self.root, checkpoint_region(), 0
+        if self.is_recomputing or not (is_scope or not self._is_scoped) or not self.listener.is_listening():
+            return self.is_recomputing
+        self.listener.pass_begins(self)
+        return True
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Modules that run inside begin a pass of their own, as those that backward recomputes do."""
+        place = self.is_recomputing, self.is_muted, self.host, self.host_region, self._depth
+        try:
+            self.is_watching = False
+            yield
+        finally:
+            self.is_recomputing, self.is_muted, self.host, self.host_region, self._depth = place
+            self.is_watching = True
+
+    def is_alone(self) -> bool:
+        """Whether no other tracer is waiting to see the operation that is running."""
+        return all(watcher is self for watcher in active_watchers())
+
+    @never_compiled
+    def enter(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> tuple[Tap, object, int]:
+        """A module starts. Returns what `leave` needs."""
+        if tap.sees_no_grad and not self._depth:
+            self._note_inputs(args, kwargs)
+        self._depth += 1
+        outer = self.host, self.host_region, len(self.tape.entries)
+        self.host, self.host_region = tap, checkpoint_region()
+        # A reentrant checkpoint is an autograd function too, but one that runs whole modules.
+        self.is_in_reentrant_checkpoint = not torch.is_grad_enabled()
+        if not tap.is_activation:
+            self.latest, self.activations_since = tap, 0
+        return outer
+
+    @never_compiled
+    def leave(self, outer: tuple[Tap, object, int], args: tuple, output: object) -> None:
+        tap, (self.host, self.host_region, start) = self.host, outer
+        self._depth -= 1
+        if tap.is_source and not (tap.is_container or tap.kind or self.is_recomputing):
+            # A kernel of the module's own may have hidden its product.
+            steps = [step for step, _ in self.tape.entries[start:] if isinstance(step, Weights)]
+            has_matrix = any(parameter.ndim > 1 for parameter in tap.parameters())
+            if not steps or (has_matrix and all(step.role is Op.AFFINE for step in steps)):
+                self._note_whole_source(tap, self._flows_of(args), output)
+
+    @never_compiled
+    def run_whole(self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Runs a stock layer or a registered activation as one step."""
+        if tap.kind is None:
+            if tap.sees_no_grad and not self._depth:
+                self._note_inputs(args, kwargs)
+            self.latest, self.activations_since = tap, 0
+            self.is_in_reentrant_checkpoint = not torch.is_grad_enabled()
+            self.is_muted = True
+            try:
+                flows = self._flows_of((*args, *kwargs.values()) if kwargs else args)
+                output = inner(*args, **kwargs)
+                if not self.is_recomputing:
+                    self._note_whole_source(tap, flows, output)
+                return output
+            finally:
+                self.is_muted, self._wave = False, None
+        outer = self.enter(tap, args, kwargs)
+        try:
+            return self._run_registered(tap, tap.kind, inner, args, kwargs)
+        finally:
+            self.is_muted, self._wave = False, None
+            self.leave(outer, args, None)
+
+    def run(
+        self, operation: Operation, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        """Runs one operation."""
+        if (
+            not (torch.is_grad_enabled() or self.listener.sees_no_grad or in_function_forward())
+            or is_paused()
+        ):
+            return function(*args, **kwargs)
+        if self.is_muted:
+            result = function(*args, **kwargs)
+            self._wave = result if operation.name in ("sin", "cos") else self._wave
+            return result
+        if operation.is_activation:
+            z, activate = _of_first_argument(function, args, kwargs)
+            kind = self._kind(operation, z, args, kwargs)
+            if kind is not None:
+                return self.activation(kind, z, activate)
+        result = function(*args, **kwargs)
+        if not self.is_recomputing:
+            follow(self.tape, self.host, self.tag_of, operation, args, kwargs, result)
+        return result
+
+    def tag_of(self, tensor: Tensor) -> Tag | None:
+        """None for the batch as it came, and for constants."""
+        tag = self.tape.tag_of(tensor)
+        if tag is not None:
+            return tag
+        name = self.host.name_of(tensor)
+        if name is None and not isinstance(tensor, nn.Parameter):
+            return self.tape.bridge(tensor)
+        owner, name = self.owners.get(id(tensor), (None, "")) if name is None else (self.host, name)
+        return Weights(Op.PLAIN, owner, (name,), tensor.requires_grad)
+
+    def _note_inputs(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        """With no autograd graph, only this tells the batch from the result of code that ran out of sight."""
+        batch = Flow(self.tape.add(Op.INPUT, ()), NO_WEIGHTS, None)
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Tensor) and self.tag_of(leaf) is None:
+                self.tape.tag(leaf, batch)
+
+    def _flows_of(self, values: tuple) -> list[Flow]:
+        """Of what goes into weights or an activation."""
+        flows = []
+        for tensor in () if self.is_recomputing else tensors_in(values):
+            tag = self.tag_of(tensor)
+            if type(tag) is Flow:
+                flows.append(tag)
+            elif tag is None and self.listener.sees_no_grad and tensor.is_floating_point():
+                flows.append(Flow(self.tape.add(Op.ORPHAN, ()), UNTRACED, None))
+        return flows
+
+    def _note_whole_source(self, tap: Tap, flows: list[Flow], output: object) -> None:
+        step = Weights(Op.NORM if tap.is_norm else Op.PRODUCT, tap, (), tap.is_trainable())
+        index = self.tape.add(step, tuple([flow.index for flow in flows]))
+        for tensor in [output] if isinstance(output, Tensor) else tensors_in([output]):
+            # A module may hand out its weights, as a table of learned queries does.
+            if tap.is_whole or not isinstance(self.tag_of(tensor), Weights):
+                axes = on_axes.of_module(tap.module, tensor, flows[0].axes if flows else NO_WEIGHTS)
+                self.tape.tag_landmark(tensor, Flow(index, axes, tap))
+
+    def _run_registered(
+        self, tap: Tap, kind: Kind, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        self.is_muted = True
+        if kind.radial:
+            flows, y = self._flows_of(args), inner(*args, **kwargs)
+            if not self.is_recomputing:
+                self._note_whole_source(tap, flows, y)
+            return self.activation(kind, y, lambda y: y)
+        z, activate = _of_first_argument(inner, args, kwargs)
+        flow = None if self.is_recomputing else self.tag_of(z)
+        if tap.is_periodic and isinstance(flow, Flow | None):
+            y = activate(z)
+        else:
+            y = self.activation(kind, z, activate)
+            if self._wave is not y or kind.bounded or not isinstance(flow, Flow):
+                return y
+            # It has turned out to be periodic, so take that call back.
+            tap.is_periodic, self.activations_since = True, self.activations_since - 1
+            del self.tape.calls[-1], self.tape.entries[-1]
+        # The sign of `z` says nothing of sin(30 * z), so the output is the evidence, as for tanh.
+        self.tape.tag(y, flow or Flow(self.tape.add(Op.PLAIN, ()), NO_WEIGHTS, None))
+        return self.activation(Kind(kind.name, EVIDENCE_KINDS["hardtanh"]), y, lambda y: y)
+
+    def _kind(self, operation: Operation, z: Tensor, args: tuple, kwargs: dict[str, Any]) -> Kind | None:
+        """None if this call is no activation after all."""
+        if operation.name == "topk":
+            dim, flow = kwargs.get("dim", args[2] if len(args) > 2 else -1), self.tape.tag_of(z)
+            return _TOP_K if isinstance(flow, Flow) and flow.axes == (dim % z.ndim - z.ndim,) else None
+        if operation.name == "prelu" or "out" in kwargs:
+            return kind_of_call(operation.name, False)._replace(fused=None)
+        if not args:
+            kwargs = dict(list(kwargs.items())[1:])
+        return kind_of_call(operation.name, operation.in_place, *args[1:], **kwargs)
+
+    def activation(self, kind: Kind, z: Tensor, activate: Activate) -> Any:
+        """Runs `activate(z)`, and writes it to the tape as a candidate for a layer."""
+        self.activations_since += 1
+        if self.is_recomputing:
+            return self.listener.recomputed(self, kind, z, activate)
+        tape = self.tape
+        flow = tape.tag_of(z)
+        if type(flow) is not Flow:
+            if isinstance(tag := self.tag_of(z), Weights):  # an activation of parameters alone is no layer
+                y = activate(z)
+                tape.tag(tensors_in([y])[0], tag)
+                return y
+            flow = next(iter(self._flows_of((z,))), None) or Flow(tape.add(Op.PLAIN, ()), NO_WEIGHTS, None)
+        axes = self._obstacle(z, flow.axes) or flow.axes
+        if isinstance(axes, str):
+            site, shape = Site(self.host, kind, axes, 0), torch.Size()
+            y, kept = activate(z), None
+        else:
+            shape = z.shape
+            site = Site(
+                self.host, kind, axes, shape[axes[0]] if len(axes) == 1 else on_axes.width(shape, axes)
+            )
+            y, kept = self.listener.activation(self, site, flow.source, z, activate)
+        index = tape.add(site, (flow.index,))
+        node = None
+        for output in [y] if isinstance(y, Tensor) else tensors_in([y])[:1]:
+            is_alike = kind is not _TOP_K and output.ndim == z.ndim
+            node = tape.tag_landmark(output, Flow(index, flow.axes if is_alike else CHOSEN, None))
+        tape.calls.append(Call(index, shape, (node,), kept))
+        return y
+
+    def _obstacle(self, z: Tensor, axes: Axes) -> str | None:
+        if self.transforms or in_func_transform():
+            return IN_TRANSFORM
+        if not (torch.is_grad_enabled() or self.is_in_reentrant_checkpoint or self.listener.sees_no_grad):
+            return IN_FUNCTION
+        if isinstance(axes, str) or (z.ndim > len(axes) and z.is_floating_point() and on_axes.has_strides(z)):
+            return None
+        return NO_ROWS
+
+
+def active_watchers() -> list[Watcher]:
+    """Those that this thread's operations are reported to."""
+    modes = map(mode_at, range(mode_count()))
+    return [watcher for mode in modes if isinstance(watcher := getattr(mode, "watcher", None), Watcher)]
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Takes this thread's watchers off PyTorch's stack of modes, and leaves any other modes on it."""
+    modes = [pop_mode() for _ in range(mode_count())][::-1]
+    try:
+        for mode in modes:
+            if not isinstance(getattr(mode, "watcher", None), Watcher):
+                push_mode(mode)
+        yield
+    finally:
+        for _ in range(mode_count()):
+            pop_mode()
+        for mode in modes:
+            push_mode(mode)
+
+
+def _of_first_argument(
+    function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+) -> tuple[Tensor, Activate]:
+    """The call's first argument, and the call as a function of it."""
+    if args:
+        return args[0], lambda z: function(z, *args[1:], **kwargs)
+    name = next(iter(kwargs))
+    return kwargs[name], lambda z: function(**{**kwargs, name: z})
