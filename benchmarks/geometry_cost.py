@@ -20,7 +20,6 @@ from benchmarks.timing import environment, interleaved
 from ebr_lightning import geometry
 
 BATCH_SIZE = 128
-TARGETS = {"fisher_trace_penalty": 3.0, "perturbation_kl": 2.5}
 
 Penalty = Callable[[nn.Module, geometry.ForwardPass], Tensor]
 
@@ -41,13 +40,13 @@ def penalties(model: nn.Module) -> dict[str, Penalty]:
     }
 
 
-def training_step(model: nn.Module, penalty: Penalty | None, x: Tensor, y: Tensor) -> Callable[[], None]:
+def training_step(model: nn.Module, penalty: Penalty | None, x: Tensor, y: Tensor) -> Callable[[], Tensor]:
     """As the callbacks do it, the loss and the penalty share one forward pass."""
     model = copy.deepcopy(model)
     # With a learning rate of 0 the optimizer does all its work, and every round meets the same weights.
     optimizer = torch.optim.Adam(model.parameters(), lr=0.0)
 
-    def step() -> None:
+    def step() -> Tensor:
         optimizer.zero_grad()
         if penalty is None:
             loss = F.cross_entropy(model(x), y)
@@ -56,6 +55,7 @@ def training_step(model: nn.Module, penalty: Penalty | None, x: Tensor, y: Tenso
             loss = F.cross_entropy(forward.returned, y) + 0.01 * penalty(model, forward)
         loss.backward()
         optimizer.step()
+        return loss.detach()
 
     return step
 
@@ -80,9 +80,8 @@ def measure(
         {
             "model": name,
             "penalty": key,
-            "ms": round(1e3 * times.median().item(), 1),
+            "ms": round(1e3 * times.median().item(), 2),
             "times a plain step": round((times / seconds["plain"]).median().item(), 2),
-            "target": TARGETS.get(key, ""),
         }
         for key, times in seconds.items()
     ]

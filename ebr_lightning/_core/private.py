@@ -50,6 +50,8 @@ mode_at = torch._C._get_function_stack_at
 in_func_transform = torch._C._are_functorch_transforms_active
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
+fused_weight_norm = torch._weight_norm
+
 
 def in_backward() -> bool:
     """Whether a backward pass is running, so that a forward pass is checkpointing's recomputation."""

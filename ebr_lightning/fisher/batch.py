@@ -1,7 +1,7 @@
 """A batch as users hand it over: a tensor, a tuple or a Hugging Face dict, with targets and padding."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,7 +21,8 @@ class Batch:
     kwargs: dict[str, Any]
     targets: Tensor | None
     mask: Tensor | None
-    samples: int
+    samples: int | None
+    """None if the tensors are inside an object, such as a batch of graphs."""
 
     @classmethod
     def of(
@@ -38,17 +39,18 @@ class Batch:
     def of_call(
         cls, args: tuple, kwargs: dict[str, Any], targets: Tensor | None = None, mask: Tensor | None = None
     ) -> Self:
-        sizes = [len(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
-        if not sizes:
+        leaves = tree_leaves((args, kwargs))
+        sizes = [len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
+        if not sizes and all(isinstance(leaf, Tensor | str | float | int | None) for leaf in leaves):
             raise TypeError("inputs must be a batched tensor, or a tuple or dict with one.")
         # Keyword arguments come in any order, and one of size 1 may be broadcast.
-        samples = sizes[0] if args else next((size for size in sizes if size != 1), 1)
-        for name, tensor in {"targets": targets, "mask": mask}.items():
+        samples = sizes[0] if sizes and args else next((size for size in sizes if size != 1), 1)
+        return cls(args, kwargs, targets, mask, samples if sizes else None)
+
+    def check_fits(self, samples: int) -> None:
+        for name, tensor in {"targets": self.targets, "mask": self.mask}.items():
             if tensor is not None and tensor.shape[:1] != (samples,):
-                raise ValueError(
-                    f"The inputs hold {samples} samples, but {name} has shape {tuple(tensor.shape)}."
-                )
-        return cls(args, kwargs, targets, mask, samples)
+                raise ValueError(f"There are {samples} samples, but {name} has shape {tuple(tensor.shape)}.")
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -63,12 +65,11 @@ class Batch:
         taken = self.map(lambda t: (t[index] if t.shape[:1] == (self.samples,) else t).detach())
         return replace(taken, samples=len(indices))
 
-    def split(self, size: int) -> Iterator[Self]:
+    def split(self, size: int) -> list[Self]:
         """Pieces of nearly equal size, at most `size`."""
-        size = math.ceil(self.samples / math.ceil(self.samples / size)) if self.samples else 1
-        return (
-            self.take(range(self.samples)[start : start + size]) for start in range(0, self.samples, size)
-        )
+        indices = range(self.samples or 0)
+        size = math.ceil(len(indices) / math.ceil(len(indices) / size))
+        return [self.take(indices[start : start + size]) for start in indices[::size]]
 
     @property
     def masks(self) -> list[Tensor]:

@@ -1,71 +1,80 @@
 """The diagonal of the Fisher matrix and its trace, both exact however the weights are shared."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ebr_lightning.fisher.layer import Layer, summed_squares
-from ebr_lightning.fisher.matrices import Norms, diagonal_norms, side_by_side
-from ebr_lightning.fisher.recording import Recording
-from ebr_lightning.fisher.structure import Passes, Structure, layer_of, of_kind
+from ebr_lightning.fisher.gradients import Pass
+from ebr_lightning.fisher.layer import Layer, parts, total
+from ebr_lightning.fisher.matrices import Norms, diagonal_norms
+from ebr_lightning.fisher.structure import Structure, of_kind
+from ebr_lightning.fisher.weights import Weight, layer_of, may_overlap
 
 
-def uses_by_parameter(
-    gradients: Iterable[tuple[Layer, Tensor]],
-) -> dict[nn.Parameter, list[tuple[Layer, str, Tensor]]]:
-    """Each parameter's (layer, role, g). A tied weight has several, whose gradients add before squaring."""
+def squared_gradients(passes: Iterable[Pass], summed: bool) -> Iterator[tuple[Weight, Tensor]]:
+    """Terms of each weight's squared per-example gradients. With `summed`, only the sum of each term."""
+    pooled: dict[Layer, Tensor] = {}
+    for gradients in passes:
+        by_layer = {layer: layer.g(each) for layer, each in gradients}
+        tied = _tied(by_layer)
+        for name, uses in tied.items():
+            weight, squares = _squares_of_tied(name, uses, by_layer)
+            yield weight, squares.sum() if summed else squares
+        for layer, g in by_layer.items():
+            roles = [role for role, weight in layer.weights.items() if weight.name not in tied]
+            if g.shape[2] > 1 or g.requires_grad or len(roles) < len(layer.weights):
+                yield from _terms(layer, roles, g, summed)
+            elif layer in pooled:
+                pooled[layer].addcmul_(g, g)
+            else:  # A weight that is used once a sample needs only the sum of g^2 over the passes.
+                pooled[layer] = g.square()
+    for layer, squares in pooled.items():
+        yield from _terms(layer, layer.weights, squares.sqrt_(), summed)
+
+
+def _terms(layer: Layer, roles: Iterable[str], g: Tensor, summed: bool) -> Iterator[tuple[Weight, Tensor]]:
+    return ((layer.weights[role], (layer.trace if summed else layer.squares)(role, g)) for role in roles)
+
+
+def _tied(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, str]]]:
+    """The parameters that several layers use, with each (layer, role). Their gradients add up first."""
     uses = defaultdict(list)
-    for layer, g in gradients:
-        for role, parameter in layer.parameters.items():
-            uses[parameter].append((layer, role, g))
-    return uses
+    for layer in layers:
+        for role, weight in layer.weights.items():
+            uses[weight.name].append((layer, role))
+    return {name: each for name, each in uses.items() if may_overlap([layer.weights[r] for layer, r in each])}
 
 
-def squared_gradients(gradients: Iterable[tuple[Layer, Tensor]]) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """Each parameter's squared per-example gradients, summed over samples, from `Recording.backward`."""
-    for parameter, uses in uses_by_parameter(gradients).items():
-        layer, role, g = uses[0]
-        yield parameter, layer.squares(role, g) if len(uses) == 1 else summed_squares(uses)
+def _squares_of_tied(
+    name: str, uses: Sequence[tuple[Layer, str]], by_layer: Mapping[Layer, Tensor]
+) -> tuple[Weight, Tensor]:
+    first, first_role = uses[0]
+    shape = first.weights[first_role].parameter_shape
 
+    def squares(part: slice) -> Tensor:
+        rows = by_layer[first].new_zeros(len(by_layer[first][part]), shape.numel())
+        for layer, role in uses:
+            layer.weights[role].within(rows).add_(layer.per_example(role, by_layer[layer], part))
+        return rows.square().sum(0)
 
-def squared_norms(gradients: Iterable[tuple[Layer, Tensor]]) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """The sums of `squared_gradients`, by a shorter way."""
-    for parameter, uses in uses_by_parameter(gradients).items():
-        layer, role, g = uses[0]
-        yield parameter, layer.trace(role, g) if len(uses) == 1 else summed_squares(uses).sum()
+    return Weight.whole(name, shape), total(map(squares, parts(first.samples, shape.numel()))).view(shape)
 
 
 class Diagonal(Structure):
-    terms = staticmethod(squared_gradients)
-
-    def add(self, recording: Recording, passes: Passes, masks: list[Tensor]) -> None:
-        for gradients in _pooled(passes):
-            for parameter, term in self.terms(gradients):
-                self.add_to(f"diagonal/{recording.names[parameter]}", term)
+    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
+        for weight, term in squared_gradients(passes, summed=False):
+            diagonal = self.slot(f"diagonal/{weight.name}", weight.parameter_shape, term)
+            weight.within(diagonal.view(-1)).add_(term)
 
     @staticmethod
-    def layer_norms(sums: Mapping[str, Tensor]) -> dict[str, Norms]:
-        layers = defaultdict(list)
-        for name, diagonal in of_kind(sums, "diagonal").items():
-            layers[layer_of(name)].append(diagonal_norms(diagonal))
-        return {name: side_by_side(blocks) for name, blocks in layers.items()}
+    def blocks(sums: Mapping[str, Tensor]) -> list[tuple[str, Norms]]:
+        return [(layer_of(name), diagonal_norms(each)) for name, each in of_kind(sums, "diagonal").items()]
 
 
 class Trace(Diagonal):
     reported = ("trace",)  # type: ignore[assignment]
-    terms = staticmethod(squared_norms)
 
-
-def _pooled(passes: Passes) -> Passes:
-    """Where a weight is used once a sample, only the sum of g^2 over the passes matters: make them one."""
-    squares: dict[Layer, Tensor] = {}
-    for gradients in passes:
-        tied = {use[0] for uses in uses_by_parameter(gradients).values() if len(uses) > 1 for use in uses}
-        for layer, g in gradients:
-            if layer in squares:
-                squares[layer].addcmul_(g, g)
-            elif g.shape[2] == 1 and layer not in tied:
-                squares[layer] = g.square()
-        yield [(layer, g) for layer, g in gradients if layer not in squares]
-    yield [(layer, square.sqrt_()) for layer, square in squares.items()]
+    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
+        for weight, term in squared_gradients(passes, summed=True):
+            self.add_to(f"diagonal/{weight.name}", term)

@@ -1,6 +1,8 @@
 """From a model and a batch to sums, and from the sums of any number of batches to norms."""
 
+import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -10,19 +12,25 @@ from ebr_lightning._core.isolation import (
     awaits_first_call,
     in_eval_mode,
     isolated,
+    scratch_state,
     unfused_recurrence,
     unwrapped,
 )
 from ebr_lightning._core.pause import paused
-from ebr_lightning.fisher import onednn
 from ebr_lightning.fisher.batch import Batch, refuse_batch_statistics
 from ebr_lightning.fisher.diagonal import Diagonal, Trace
 from ebr_lightning.fisher.forward import Forward, forward_passes
 from ebr_lightning.fisher.full import Full
+from ebr_lightning.fisher.gradients import in_turn
 from ebr_lightning.fisher.kfac import Kfac
-from ebr_lightning.fisher.likelihoods import IGNORED_TARGET, LIKELIHOODS, Likelihood
+from ebr_lightning.fisher.layer import Layer, widened
+from ebr_lightning.fisher.likelihoods import LIKELIHOODS, Likelihood
+from ebr_lightning.fisher.matrices import side_by_side
 from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.structure import Structure, of_kind
+
+FROZEN = "frozen"
+NO_GRADIENT = "its layer runs without gradients"
 
 STRUCTURES: dict[str, type[Structure]] = {"kfac": Kfac, "diagonal": Diagonal, "full": Full, "trace": Trace}
 
@@ -39,6 +47,8 @@ def fisher_sums(model: nn.Module, batch: Batch, options: FisherOptions, seed: in
     if options.fisher_type == "empirical" and batch.targets is None and "labels" not in batch.kwargs:
         raise ValueError("fisher_type='empirical' needs targets.")
     structure = STRUCTURES[options.structure](model, options)
+    if batch.samples == 0:
+        return {}
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -46,20 +56,17 @@ def fisher_sums(model: nn.Module, batch: Batch, options: FisherOptions, seed: in
         isolated(model, seed=seed),
         in_eval_mode(model, options.dropout),
         unfused_recurrence(model),
-        onednn.preferred(model),
+        _out_of_fp16(model, batch) as batch,
     ):
-        for forward in forward_passes(model, _without_ignored_samples(batch, options), options):
-            recording = forward.recording
-            with torch.no_grad(), torch.autocast(trained.device.type, enabled=False):
-                passes = map(recording.backward, _directions(model, forward, options))
-                structure.add(recording, passes, forward.batch.masks)
-            structure.add_to("samples", torch.tensor(recording.samples, device=trained.device))
-            for name, reason in recording.left_out.items():
-                structure.note(f"left_out/{reason}/{name}", trained.device)
-            del forward, recording, passes  # Free this graph before the next is built.
+        for forward in forward_passes(model, batch, options):
+            _add_pass(structure, forward)
+            del forward  # Free this graph before the next is built.
     sums = structure.sums
     if sums and not any(value.is_floating_point() for value in sums.values()):
-        raise ValueError(f"The outputs depend on no parameter that can be measured: {left_out(sums)}")
+        raise ValueError(f"The outputs depend on no parameter that has a gradient: {left_out(sums)}")
+    for name, parameter in model.named_parameters():
+        if sums and not parameter.requires_grad:
+            structure.note(f"left_out/{FROZEN}/{name}", trained.device)
     return sums
 
 
@@ -70,7 +77,10 @@ def fisher_norms(sums: Mapping[str, Tensor], options: FisherOptions) -> dict[str
         return {name: torch.tensor(math.nan, dtype=torch.float32) for name in structure.reported}
     like = next(value for value in sums.values() if value.is_floating_point())
     with torch.autocast(like.device.type, enabled=False):
-        layers = structure.layer_norms(sums)
+        by_module = defaultdict(list)
+        for name, norms in structure.blocks(sums):
+            by_module[name].append(norms)
+        layers = {name: side_by_side(each) for name, each in by_module.items()}
         blocks = {"": structure.total_norms(sums, layers)}
     if options.per_layer:
         blocks |= {f"/{name}": norms for name, norms in layers.items()}
@@ -92,24 +102,61 @@ def diagonal_factors(sums: Mapping[str, Tensor]) -> list[str]:
     return list(of_kind(sums, "diagonal_factor"))
 
 
-def _without_ignored_samples(batch: Batch, options: FisherOptions) -> Batch:
-    """Samples that are all padding, or have no target, do not count in the mean."""
-    counted = [] if batch.mask is None else [batch.mask != 0]
-    if batch.targets is not None and (options.fisher_type, options.likelihood) == (
-        "empirical",
-        "categorical",
+def _add_pass(structure: Structure, forward: Forward) -> None:
+    counted = forward.counted()
+    if not counted:
+        return
+    if len(counted) < len(forward.outputs) and forward.gradients.names:
+        for smaller in forward.apart([counted], forward.gradients.names):
+            forward, counted = smaller, list(range(len(counted)))
+    gradients, device = forward.gradients, forward.outputs.device
+    structure.add_to("samples", torch.tensor(len(counted), device=device))
+    for name in forward.recording.without_gradient - gradients.names:
+        structure.note(f"left_out/{NO_GRADIENT}/{name}", device)
+    layers, rest = gradients.layers, gradients.rest
+    if rest and isinstance(
+        structure, Full
+    ):  # It joins a sample's gradients, so they must come from one pass.
+        layers, rest = [], gradients.names
+    _add_layers(structure, forward, layers, _directions(forward))
+    # The general path. A sample's own pass is cheapest, and failing that it is picked out of the batch's.
+    for alone in (
+        forward.apart([[sample] for sample in counted], rest) if rest and len(forward.outputs) > 1 else []
     ):
-        counted.append(batch.targets != IGNORED_TARGET)
-    if not counted or not batch.samples:
-        return batch
-    kept = torch.stack([flags.reshape(batch.samples, -1).any(1).cpu() for flags in counted]).all(0)
-    return batch if kept.all() else batch.take(kept.nonzero().flatten().tolist())
+        _add_layers(structure, alone, alone.gradients.of_one_sample(rest), _directions(alone))
+        del counted[0]
+    if rest and counted:
+        _add_layers(structure, forward, gradients.of_one_sample(rest), in_turn(_directions(forward), counted))
 
 
-def _directions(model: nn.Module, forward: Forward, options: FisherOptions) -> Iterator[Tensor]:
+def _add_layers(
+    structure: Structure, forward: Forward, layers: list[Layer], directions: Iterator[Tensor]
+) -> None:
+    if layers:
+        with torch.no_grad(), torch.autocast(forward.outputs.device.type, enabled=False):
+            passes = (forward.gradients.backward(layers, direction) for direction in directions)
+            structure.add(layers, passes, forward.batch.masks)
+
+
+@contextlib.contextmanager
+def _out_of_fp16(model: nn.Module, batch: Batch) -> Iterator[Batch]:
+    """Runs in float32 what would run in float16, whose gradients underflow. No one scale suits all layers."""
+    halves = [each for each in (*model.parameters(), *model.buffers()) if each.dtype == torch.float16]
+    device = next(model.parameters()).device.type
+    if not halves and not (
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    ):
+        yield batch
+        return
+    wide = {each: each.detach().float().requires_grad_(each.requires_grad) for each in halves}
+    with torch.autocast(device, enabled=False), scratch_state(model, wide):
+        yield batch.map(widened)
+
+
+def _directions(forward: Forward) -> Iterator[Tensor]:
     """One direction in output space for each backward pass."""
-    outputs = forward.recording.outputs.detach()
-    mask = forward.batch.output_mask(model, outputs)
+    outputs, options = forward.outputs.detach(), forward.options
+    mask = forward.batch.output_mask(forward.model, outputs)
     for direction in _unmasked_directions(LIKELIHOODS[options.likelihood](outputs), forward, options):
         yield direction if mask is None else direction.where(mask, 0)
 

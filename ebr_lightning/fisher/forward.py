@@ -1,100 +1,130 @@
 """Recorded forward passes that cover a batch, each taken the fastest way that is right for the model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning.fisher import onednn
 from ebr_lightning.fisher.batch import Batch, logits_of
+from ebr_lightning.fisher.gradients import Gradients
 from ebr_lightning.fisher.layer import widened
+from ebr_lightning.fisher.likelihoods import IGNORED_TARGET
 from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.recording import Recording
+from ebr_lightning.fisher.rows import noise_like
 
 # A CPU convolves about this many pixels at a time, so that their activations stay in its cache.
 _PIXELS_AT_ONCE = 2**16
 _FEWEST_IMAGES = 8
 
 
-@dataclass
 class Forward:
-    batch: Batch
-    returned: Any
-    recording: Recording
+    """One pass, which follows the parameters in `only`, or all."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        options: FisherOptions,
+        only: Collection[str] | None = None,
+        layout: torch.memory_format = torch.preserve_format,
+    ) -> None:
+        self.model, self.batch, self.options = model, batch, options
+        # The model may change a copy, and autograd accepts a copy of a tensor made in inference mode.
+        copy = batch.map(lambda x: x.clone(memory_format=layout if x.ndim == 4 else torch.preserve_format))
+        with Recording(model, only, onednn.FASTER) as self.recording:
+            self.returned = model(*copy.args, **copy.kwargs)
+        self.outputs = for_likelihood(logits_of(self.returned), batch, options)
+        batch.check_fits(len(self.outputs))
+        with torch.autocast(self.outputs.device.type, enabled=False):
+            self.gradients = Gradients(self.recording, self.outputs)
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether it is worth trying the model on some of the samples alone."""
+        # On a GPU, a graph's edges that point past a slice of its nodes would end the process.
+        samples = self.batch.samples
+        has_edges = any(
+            x.dtype == torch.long and x.ndim > 1 and len(x) not in (1, samples) for x in self.batch.tensors
+        )
+        return len(self.outputs) == samples and not (has_edges or self.gradients.mixes_samples)
+
+    def counted(self) -> list[int]:
+        """The samples that count in the mean: not those that are all padding, or have no target."""
+        mask, targets, options = self.batch.mask, self.batch.targets, self.options
+        entries = [] if mask is None else [mask != 0]
+        if targets is not None and (options.fisher_type, options.likelihood) == ("empirical", "categorical"):
+            entries.append(targets != IGNORED_TARGET)
+        flags = [each.reshape(len(each), -1).any(1).tolist() for each in entries]
+        return [sample for sample in range(len(self.outputs)) if all(each[sample] for each in flags)]
+
+    def apart(self, groups: list[list[int]], only: Collection[str]) -> Iterator["Forward"]:
+        """A pass for each group of samples alone, for as long as the model gives them the same results."""
+        for samples in groups if self.is_separable else []:
+            try:
+                part = Forward(self.model, self.batch.take(samples), self.options, only)
+            except Exception:  # The whole batch ran, so its inputs cannot be sliced like this.
+                return
+            if part.outputs.shape != self.outputs[samples].shape:
+                return
+            pairs = [(part.outputs.detach(), self.outputs.detach()[samples])]
+            # Equal outputs prove nothing where a weight is still zero, so the first gradient is checked too.
+            if samples is groups[0] and part.outputs.requires_grad:
+                direction = torch.zeros_like(self.outputs)
+                direction[samples] = noise_like(part.outputs)
+                pairs.append(
+                    (part._summed_gradient(direction[samples], only), self._summed_gradient(direction, only))
+                )
+            if not (self.options.dropout or all(self._is_same(*pair) for pair in pairs)):
+                return
+            yield part
+
+    def _summed_gradient(self, direction: Tensor, names: Collection[str]) -> Tensor:
+        found = self.gradients.backward(self.gradients.without_rules(names), direction)
+        return torch.cat([gradient.flatten() for _, (gradient,) in found])
+
+    def _is_same(self, first: Tensor, second: Tensor) -> bool:
+        dtype = (
+            torch.bfloat16 if torch.is_autocast_enabled(first.device.type) else logits_of(self.returned).dtype
+        )
+        first, second = (each.where(second.isfinite(), 0) for each in (first, second))
+        return bool((first - second).norm() <= torch.finfo(dtype).eps ** 0.4 * second.norm())
 
 
 def forward_passes(model: nn.Module, batch: Batch, options: FisherOptions) -> Iterator[Forward]:
-    """Many samples a pass where their gradients stay apart, otherwise one."""
-    size, layouts = batch.samples, [torch.preserve_format]
+    """Each is made only when it is asked for, so that the caller can free the last one's graph first."""
     images = [tensor for tensor in batch.tensors if tensor.is_cpu and tensor.ndim == 4 and tensor.numel()]
     if images and any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        size = max(_FEWEST_IMAGES, _PIXELS_AT_ONCE // images[0][0].numel())
+        pieces = batch.split(max(_FEWEST_IMAGES, _PIXELS_AT_ONCE // images[0][0].numel()))
         # With the channels last a CPU pools several times faster, but a model that calls `view` refuses it.
-        layouts.insert(0, torch.channels_last)
-    for piece in batch.split(size):
-        together = None
-        while layouts:
-            forward = _attempt(model, piece, layouts[0], options)
-            if forward and forward.recording.separates_samples(
-                forward.batch.tensors, options.structure == "full"
-            ):
-                yield forward
-                del forward  # Free this graph before the next is built.
-                break
-            together = forward.recording.outputs.detach() if forward and not options.dropout else None
-            del forward, layouts[0]
-        else:
-            yield from _one_by_one(model, piece, together, options)
+        for layout in (torch.channels_last, torch.preserve_format):
+            trial = []
+            with contextlib.suppress(Exception):  # An error of the model's own comes again below.
+                trial.append(Forward(model, pieces[0], options, layout=layout))
+            if trial and (len(pieces) == 1 or trial[0].is_separable):
+                yield trial.pop()
+                yield from (Forward(model, piece, options, layout=layout) for piece in pieces[1:])
+                return
+    yield Forward(model, batch, options)
 
 
-def _attempt(
-    model: nn.Module, batch: Batch, layout: torch.memory_format, options: FisherOptions
-) -> Forward | None:
-    # The model may change a copy, and autograd accepts a copy of a tensor made in inference mode.
-    batch = batch.map(lambda x: x.clone(memory_format=layout if x.ndim == 4 else torch.preserve_format))
-    try:
-        return _record(model, batch, options)
-    except RuntimeError:  # An error of the model's own comes again when it runs sample by sample.
-        return None
-
-
-def _one_by_one(
-    model: nn.Module, batch: Batch, together: Tensor | None, options: FisherOptions
-) -> Iterator[Forward]:
-    """`together` holds the outputs of the whole batch, which each sample must give alone too."""
-    for index, sample in enumerate(batch.split(1)):
-        forward = _record(model, sample.map(torch.clone), options)
-        if together is not None:
-            alone, expected = forward.recording.outputs.detach()[0], together[index]
-            # The margin is wide enough for the rounding of bfloat16.
-            if (alone - expected).norm() > 0.05 * expected.norm():
-                raise ValueError(
-                    "A sample's outputs depend on the rest of its batch or on chance, so it has no gradient "
-                    "of its own. The samples must lie along the first dimension of the inputs and outputs."
-                )
-        yield forward
-
-
-def _record(model: nn.Module, batch: Batch, options: FisherOptions) -> Forward:
-    with Recording(model, batch.samples) as recording:
-        returned = model(*batch.args, **batch.kwargs)
-    recording.finish(for_likelihood(logits_of(returned), batch.samples, options))
-    return Forward(batch, returned, recording)
-
-
-def for_likelihood(outputs: Tensor, samples: int, options: FisherOptions) -> Tensor:
+def for_likelihood(outputs: Tensor, batch: Batch, options: FisherOptions) -> Tensor:
     """The outputs with the samples first, any classes last, and at least float32's precision."""
     last_step = outputs.grad_fn.name() if outputs.grad_fn else ""
     if options.likelihood != "gaussian" and last_step.startswith(("SoftmaxBackward", "SigmoidBackward")):
         raise ValueError(f"The model returns probabilities; a {options.likelihood} likelihood takes logits.")
-    if samples == 1 and outputs.shape[:1] != (1,):
+    samples = batch.samples
+    if not outputs.ndim or (samples == 1 and len(outputs) != 1):
         outputs = outputs.unsqueeze(0)  # The model's `squeeze()` took the batch dimension too.
     shape = tuple(outputs.shape)
-    if shape[:1] != (samples,):
+    # A graph network's inputs differ in length. Where they agree, these outputs are flattened or transposed.
+    is_misplaced = samples and shape[0] != samples and (shape[0] % samples == 0 or samples in shape[1:-1])
+    if is_misplaced and all(x.shape[:1] == (samples,) for x in batch.tensors):
         raise ValueError(
-            f"Inputs and outputs must have the samples along their first dimension, but {samples} samples "
-            f"gave outputs of shape {shape}."
+            f"The outputs must have the samples along their first dimension, but {samples} samples gave "
+            f"outputs of shape {shape}."
         )
     if options.likelihood != "categorical":
         return widened(outputs)

@@ -1,65 +1,83 @@
 """K-FAC: each layer's block is A (x) G, with A = sum a a^T / (N T) and G = sum g g^T / N.
 
-The bias is a last column of ones in `a`. A grouped convolution has a block for each group, an embedding's A
-is diagonal by nature, and a normalisation layer's block is its exact diagonal.
+The bias is a last column of ones in `a`. A grouped convolution has a block for each group, and an embedding's
+A is diagonal by nature. Weights that are no matrix of a product, such as a norm's, keep their exact diagonal.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from ebr_lightning.fisher.diagonal import Diagonal
-from ebr_lightning.fisher.layer import Layer, find_rule
-from ebr_lightning.fisher.matrices import Norms, add_gram_, diagonal_norms, gram_norms, side_by_side
+from ebr_lightning.fisher.gradients import NAME_SUFFIX, Pass
+from ebr_lightning.fisher.layer import Call, Layer, joined
+from ebr_lightning.fisher.linear import Affine, Embedding
+from ebr_lightning.fisher.matrices import Norms, add_gram_, diagonal_norms, gram_norms
 from ebr_lightning.fisher.options import FisherOptions
-from ebr_lightning.fisher.recording import Recording, measurable
-from ebr_lightning.fisher.rules import Affine, Embedding
-from ebr_lightning.fisher.structure import Passes, Structure, of_kind
+from ebr_lightning.fisher.structure import of_kind
 
 
-class Kfac(Structure):
+class Kfac(Diagonal):
     """A factor is (G, D, D), or (G, D) if only its diagonal is kept."""
 
     def __init__(self, model: nn.Module, options: FisherOptions) -> None:
         super().__init__(model, options)
         elements = 0
-        for module in filter(measurable, model.modules()):
-            rule = find_rule(module)
-            if rule and issubclass(rule, Affine):
-                groups, *sizes = rule.sizes(module)
-                elements += sum(groups * size**2 for size in sizes if size <= options.max_factor_size)
+        for module in model.modules():
+            groups = module.groups if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) else 1
+            for name, weight in module.named_parameters(recurse=False):
+                if (
+                    "weight" in name
+                    and weight.ndim > 1
+                    and weight.requires_grad
+                    and not Embedding.is_rule_of(module)
+                ):
+                    sizes = len(weight) // groups, weight.shape[1:].numel()
+                    elements += sum(groups * size**2 for size in sizes if size <= options.max_factor_size)
         instead = "structure='diagonal', structure='trace' or a smaller max_factor_size"
         self.refuse_if_large(model, elements, "The Kronecker factors", instead)
 
-    def add(self, recording: Recording, passes: Passes, masks: list[Tensor]) -> None:
-        factored = [layer for layer in recording.layers if isinstance(layer, Affine | Embedding)]
-        padding = {layer: rows for layer in factored if (rows := _padding(layer, masks)) is not None}
-        for gradients in passes:
-            for layer, g in gradients:
-                if layer not in factored:
-                    for role, parameter in layer.parameters.items():
-                        self.add_to(f"diagonal/{recording.names[parameter]}", layer.squares(role, g))
-                    continue
-                self._add_factor(f"G/{layer.name}", _rows(g), ones=False)
-                if layer in padding:
-                    # A position that reaches the outputs is not this layer's padding, whatever a mask says.
-                    padding[layer] &= ~g.any(dim=(1, 3)).flatten()
+    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
+        padding: dict[Layer, Tensor] = {}
+        factored = dict.fromkeys(layer for layer in layers if isinstance(layer, Affine | Embedding))
+
+        def unfactored() -> Iterator[Pass]:
+            for gradients in passes:
+                for layer, each in gradients:
+                    if layer in factored:
+                        self._add_gradients(layer, each, masks, padding)
+                yield [(layer, each) for layer, each in gradients if layer not in factored]
+
+        super().add(layers, unfactored(), masks)
         for layer in factored:
-            rows = _rows(layer.a)
+            rows = _flat(list(map(layer.input_rows, layer.calls)))
             self._add_inputs(layer, rows[:, ~padding[layer]] if layer in padding else rows)
-            del layer.a  # A convolution's patches are many times the size of its input.
+
+    def _add_gradients(
+        self, layer: Layer, gradients: list[Tensor], masks: list[Tensor], padding: dict[Layer, Tensor]
+    ) -> None:
+        by_call = list(map(layer.gradient_rows, layer.calls, gradients))
+        rows = _flat(by_call)
+        self._add_factor(f"G/{layer.name}", rows, ones=False)
+        if masks:
+            if layer not in padding:
+                padding[layer] = torch.cat(
+                    [_padding(*each, masks) for each in zip(layer.calls, by_call, strict=True)]
+                )
+            # A position that reaches the outputs is not this layer's padding, whatever a mask says.
+            padding[layer] &= ~rows.any(dim=(0, 2))
 
     def _add_inputs(self, layer: Layer, rows: Tensor) -> None:
         self.add_to(f"rows/{layer.name}", torch.full((), rows.shape[1], device=rows.device))
         if isinstance(layer, Embedding):
-            counts = rows.flatten().bincount(minlength=layer.module.num_embeddings)
-            if layer.module.padding_idx is not None:
-                counts[layer.module.padding_idx] = 0
+            counts = rows.flatten().bincount(minlength=layer.weights["weight"].shape[0])
+            if (padding := layer.calls[0].use.settings["padding_idx"]) is not None:
+                counts[padding] = 0
             self.add_to(f"A/{layer.name}", counts[None].to(self.sums[f"G/{layer.name}"].dtype))
         else:
-            rows = rows if "weight" in layer.parameters else rows[..., :0]
-            self._add_factor(f"A/{layer.name}", rows, ones="bias" in layer.parameters)
+            rows = rows if "weight" in layer.weights else rows[..., :0]
+            self._add_factor(f"A/{layer.name}", rows, ones="bias" in layer.weights)
 
     def _add_factor(self, key: str, rows: Tensor, ones: bool) -> None:
         groups, count, size = rows.shape
@@ -67,7 +85,7 @@ class Kfac(Structure):
             diagonal = self.slot(key, (groups, size + ones), rows)
             diagonal[:, :size] += rows.square().sum(1)
             diagonal[:, size:] += count
-            self.note(f"diagonal_factor/{key.partition('/')[2]}", rows.device)
+            self.note(f"diagonal_factor/{_module_of(key.partition('/')[2])}", rows.device)
             return
         factor = self.slot(key, (groups, size + ones, size + ones), rows)
         add_gram_(factor[:, :size, :size], rows)
@@ -76,13 +94,16 @@ class Kfac(Structure):
             factor[:, size, size] += count
 
     @staticmethod
-    def layer_norms(sums: Mapping[str, Tensor]) -> dict[str, Norms]:
-        layers = {}
+    def blocks(sums: Mapping[str, Tensor]) -> list[tuple[str, Norms]]:
+        blocks = []
         for name, rows in of_kind(sums, "rows").items():
-            count = max(int(rows), 1)
             groups = zip(sums[f"A/{name}"], sums[f"G/{name}"], strict=True)
-            layers[name] = side_by_side([_kronecker_norms(a, g, count) for a, g in groups])
-        return layers | Diagonal.layer_norms(sums)
+            blocks += [(_module_of(name), _kronecker_norms(a, g, max(int(rows), 1))) for a, g in groups]
+        return blocks + Diagonal.blocks(sums)
+
+
+def _module_of(layer_name: str) -> str:
+    return layer_name.partition(NAME_SUFFIX)[0]
 
 
 def _kronecker_norms(a: Tensor, g: Tensor, rows: int) -> Norms:
@@ -91,22 +112,17 @@ def _kronecker_norms(a: Tensor, g: Tensor, rows: int) -> Norms:
     return Norms(*(left / rows * right for left, right in zip(of_a, of_g, strict=True)))
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    """(N, G, T, D) as (G, N T, D)."""
-    return tensor.transpose(0, 1).flatten(1, 2)
+def _flat(calls: list[Tensor]) -> Tensor:
+    """Each call's (R, G, P, D) as one (G, positions, D)."""
+    return joined([rows.transpose(0, 1).flatten(1, 2) for rows in calls], dim=1)
 
 
-def _padding(layer: Layer, masks: list[Tensor]) -> Tensor | None:
-    """Which of the layer's N T rows a mask of their shape marks as padding. None if no mask does."""
-    if not masks:
-        return None
-    calls = []
-    for call in layer.calls:
-        rows = layer.arrange_gradient(torch.empty(call.output_shape, device="meta"))[:, 0, :, 0]
-        padded = torch.zeros_like(rows, dtype=torch.bool, device=call.input.device)
-        for mask in masks:
-            if mask.numel() == padded.numel():
-                padded |= ~mask.reshape_as(padded).to(padded.device)
-        calls.append(padded)
-    padding = torch.cat(calls, dim=1).flatten()
-    return padding if padding.any() else None
+def _padding(call: Call, rows: Tensor, masks: list[Tensor]) -> Tensor:
+    """Which of the call's R P positions a mask of their number marks as padding."""
+    padded = rows.new_zeros(len(rows) * rows.shape[2], dtype=torch.bool)
+    for mask in masks:
+        if mask.numel() == len(padded) and isinstance(call.layout, str):
+            if call.layout == "by position":
+                mask = mask.reshape(len(mask), -1, rows.shape[2]).transpose(0, 1)
+            padded |= ~mask.flatten().to(padded.device)
+    return padded

@@ -1,60 +1,77 @@
-"""A layer as the Fisher sees it, and the registry that maps a module to its rule.
+"""A layer as the Fisher sees it: the calls of torch functions that apply one weight and bias.
 
-Shapes: N samples, G groups of channels, T positions that share the weights (pixels, tokens, repeated calls),
-I inputs and O outputs a group. Every method is differentiable; grad mode decides whether a graph is built.
+Shapes: N samples, R rows (tokens, images, nodes) that each belong to one sample, P positions in a row,
+T positions in a sample, G groups of channels, and I inputs and O outputs a group.
+Every method is differentiable; grad mode decides whether a graph is built.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from ebr_lightning.fisher.rows import Layout, by_sample
+from ebr_lightning.fisher.weights import Weight
+
 # Per-example gradients are formed this many elements at a time.
 _ELEMENTS_AT_ONCE = 2**24
 
 
-@dataclass
-class Call:
-    """One call of a module. `output` is its place in the graph, which in-place ReLU does not move."""
+class Use(NamedTuple):
+    """What a rule reads off the arguments of a torch function."""
 
-    module: nn.Module
-    input: Tensor
+    rule: "type[Layer]"
+    input: Any
+    weight: Any
+    bias: Any
+    row_dims: int
+    """How many trailing dimensions of the output make up one row."""
+    settings: Any = None
+
+
+@dataclass(eq=False)
+class Call:
+    """A `Use` that was recorded. `output` is its place in the graph, which in-place ReLU does not move."""
+
+    use: Use
+    weights: dict[str, Weight]
+    """The operands that are trained, by role: "weight" or "bias"."""
     output: GradientEdge
-    output_shape: torch.Size
+    shape: torch.Size
+    layout: Layout = "by sample"
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[: len(self.shape) - self.use.row_dims])
 
 
 class Layer(ABC):
-    """All calls, in one forward pass, that use one weight and bias. A subclass is the rule for a module type.
+    """All calls, in one forward pass, that use the same weights. A subclass is the rule for a function."""
 
-    `parameters` holds those that are measured, by role: "weight" or "bias".
-    """
+    module_names: ClassVar[tuple[str, ...]] = ()
+    """The module types that are just this rule, and so lend the layer their name."""
 
-    def __init__(
-        self, name: str, parameters: dict[str, nn.Parameter], calls: list[Call], samples: int
-    ) -> None:
-        self.name = name
-        self.parameters = parameters
-        self.calls = calls
-        self.samples = samples
-        self.module: Any = calls[0].module
+    def __init__(self, name: str, calls: list[Call], samples: int) -> None:
+        self.name, self.calls, self.samples = name, calls, samples
+        self.weights = calls[0].weights
 
-    @staticmethod
-    @abstractmethod
-    def row_shape(module: Any, output_shape: torch.Size) -> torch.Size:
-        """The leading dimensions of the output, any of which could be the samples."""
+    @classmethod
+    def is_rule_of(cls, module: nn.Module) -> bool:
+        return any(kind.__name__ in cls.module_names for kind in type(module).__mro__)
 
     @abstractmethod
-    def arrange_input(self, module: Any, input: Tensor) -> Tensor:
-        """What the weight multiplies, as (N, G, T, I)."""
+    def input_rows(self, call: Call) -> Tensor:
+        """What the weight multiplies, as (R, G, P, I)."""
 
     @abstractmethod
-    def arrange_gradient(self, gradient: Tensor) -> Tensor:
-        """The gradient of one call's output, as (N, G, T, O)."""
+    def gradient_rows(self, call: Call, gradient: Tensor) -> Tensor:
+        """The gradient of the call's output, as (R, G, P, O)."""
 
     @abstractmethod
     def weight_gradients(self, a: Tensor, g: Tensor) -> Tensor:
@@ -63,34 +80,30 @@ class Layer(ABC):
     @cached_property
     def a(self) -> Tensor:
         """The inputs of all calls, (N, G, T, I)."""
-        return _join([self.arrange_input(call.module, widened(call.input)) for call in self.calls])
+        return self._by_sample([self.input_rows(call) for call in self.calls])
 
     def g(self, gradients: Sequence[Tensor]) -> Tensor:
         """The output gradients of all calls, (N, G, T, O)."""
-        return _join([self.arrange_gradient(widened(gradient)) for gradient in gradients])
+        return self._by_sample(list(map(self.gradient_rows, self.calls, gradients)))
 
     def per_example(self, role: str, g: Tensor, part: slice = slice(None)) -> Tensor:
-        """The gradients of a parameter for the samples in `part`, (n, *parameter.shape)."""
+        """The gradients of a weight or bias for the samples in `part`, (n, *shape)."""
         if role == "bias":
-            return g[part].sum(2).reshape(-1, *self.parameters[role].shape)
+            return g[part].sum(2).reshape(len(g[part]), *self.weights[role].shape)
         return self.weight_gradients(self.a[part], g[part])
 
     def squares(self, role: str, g: Tensor) -> Tensor:
         """Squared per-example gradients, summed over the samples: N times the diagonal of the Fisher."""
-        return summed_squares([(self, role, g)])
+        slices = parts(self.samples, math.prod(self.weights[role].shape))
+        return total(self.per_example(role, g, part).square().sum(0) for part in slices)
 
     def trace(self, role: str, g: Tensor) -> Tensor:
         """The sum of `squares`, which a rule may know a shorter way to."""
         return self.squares(role, g).sum()
 
-
-def summed_squares(uses: Sequence[tuple[Layer, str, Tensor]]) -> Tensor:
-    """`Layer.squares` for a tied parameter, which has several uses, each a (layer, role, g)."""
-    first, first_role, _ = uses[0]
-    return total(
-        total(layer.per_example(role, g, part) for layer, role, g in uses).square().sum(0)
-        for part in parts(first.samples, first.parameters[first_role].numel())
-    )
+    def _by_sample(self, rows: list[Tensor]) -> Tensor:
+        layouts = (call.layout for call in self.calls)
+        return joined([by_sample(*each, self.samples) for each in zip(rows, layouts, strict=True)], dim=2)
 
 
 def parts(samples: int, elements_per_sample: int) -> Iterator[slice]:
@@ -104,38 +117,28 @@ def total(terms: Iterator[Tensor]) -> Tensor:
     return sum(terms, next(terms))
 
 
+def joined(tensors: list[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, without the copy of a single tensor."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
 def widened(tensor: Tensor) -> Tensor:
     """Half precision as float32; anything else as it is."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _join(calls: list[Tensor]) -> Tensor:
-    return calls[0] if len(calls) == 1 else torch.cat(calls, dim=2)
+RULES: dict[Any, Callable[..., list[Use]]] = {}
+Reader = TypeVar("Reader", bound=Callable[..., Any])
 
 
-_RULES: dict[str, type[Layer]] = {}
-Rule = TypeVar("Rule", bound=type[Layer])
+def rule_for(*functions: Callable[..., Any]) -> Callable[[Reader], Reader]:
+    """Registers `reader(output, *arguments)`, which returns the `Use`s in a call of one of `functions`.
 
+    A rule only saves time. Weights in a call for which it returns none are measured sample by sample.
+    """
 
-def rule_for(*module_types: type[nn.Module] | str) -> Callable[[Rule], Rule]:
-    """Register a rule. A type may be given by its dotted name, so that its package need not be imported."""
-
-    def register(rule: Rule) -> Rule:
-        _RULES.update({kind if isinstance(kind, str) else _dotted(kind): rule for kind in module_types})
-        return rule
+    def register(reader: Reader) -> Reader:
+        RULES.update(dict.fromkeys(functions, reader))
+        return reader
 
     return register
-
-
-def find_rule(module: nn.Module) -> type[Layer] | None:
-    """The rule for the module's type or its nearest base, unless a subclass computes something of its own."""
-    for kind in type(module).__mro__:
-        if rule := _RULES.get(_dotted(kind)):
-            return rule
-        if "forward" in vars(kind) or "_conv_forward" in vars(kind):
-            break
-    return None
-
-
-def _dotted(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"

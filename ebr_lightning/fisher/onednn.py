@@ -3,17 +3,13 @@
 On AMD processors with AVX-512, PyTorch's default (MKL) runs at about half of oneDNN's speed.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
-
-from ebr_lightning.fisher.layer import find_rule
-from ebr_lightning.fisher.rules import Linear
 
 ENABLED = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -49,33 +45,20 @@ def add_gram_(upper: Tensor, rows: Tensor) -> None:
         )
 
 
-@contextmanager
-def preferred(model: nn.Module) -> Iterator[None]:
-    """Inside, large linear layers run on oneDNN, and gradients keep the layout that it likes."""
-    pools = [m.register_forward_hook(_keep_layout) for m in model.modules() if type(m) is nn.MaxPool2d]
-    linear = (m for m in model.modules() if isinstance(m, nn.Linear) and find_rule(m) is Linear)
-    layers = [layer for layer in linear if "forward" not in vars(layer)]
-    for layer in layers:
-        layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
-        for hook in pools:
-            hook.remove()
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_plain = type(weight) is nn.Parameter and weight.ndim == 2 and weight.dtype == input.dtype
+    is_dense = input.layout == torch.strided and not input.is_nested
+    if is_plain and is_dense and input.ndim > 1 and suits(input, len(weight)):
+        return functional.linear(input.contiguous().to_mkldnn(), weight, bias).to_dense()
+    return functional.linear(input, weight, bias)
 
 
-def _keep_layout(pool: nn.Module, args: tuple, output: Tensor) -> None:
+def _max_pool(*args: Any, **kwargs: Any) -> Tensor:
     """A gradient that comes back through `flatten` has its channels first, which pooling would pass on."""
-    last = torch.channels_last
-    if isinstance(output, Tensor) and output.requires_grad and output.is_contiguous(memory_format=last):
+    output, last = functional.max_pool2d(*args, **kwargs), torch.channels_last
+    if output.requires_grad and output.is_contiguous(memory_format=last):
         output.register_hook(lambda gradient: gradient.contiguous(memory_format=last))
+    return output
 
 
-def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
-    weight = layer.weight
-    plain = type(weight) is nn.Parameter and weight.dtype == input.dtype and not input.is_nested
-    if plain and input.layout == torch.strided and input.ndim > 1 and suits(input, layer.out_features):
-        return functional.linear(input.contiguous().to_mkldnn(), weight, layer.bias).to_dense()
-    return functional.linear(input, weight, layer.bias)
+FASTER: dict[Any, Callable[..., Tensor]] = {functional.linear: _linear, functional.max_pool2d: _max_pool}

@@ -1,32 +1,34 @@
-"""What to measure."""
+"""What to measure. `FisherInformation` says what each option means."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Literal, TypedDict, get_args
+
+from ebr_lightning._core.checks import check_choice, check_count, check_number
+
+StructureName = Literal["kfac", "diagonal", "full", "trace"]
+FisherType = Literal["exact", "mc", "empirical"]
+LikelihoodName = Literal["categorical", "bernoulli", "gaussian"]
+
+
+class FisherKeywords(TypedDict, total=False):
+    """The options that are given by keyword only, for editors and LightningCLI."""
+
+    likelihood: LikelihoodName
+    mc_samples: int
+    class_dim: int | None
+    per_layer: bool
+    dropout: bool
+    seed: int
+    max_factor_size: int
+    max_gigabytes: float
+    max_backward_passes: int
 
 
 @dataclass(frozen=True)
 class FisherOptions:
-    """Options of `FisherInformation` and `fisher_information`.
-
-    Args:
-        structure: "kfac" is two Kronecker factors a layer. "trace" gives only the trace, exactly and with no
-            matrix. "full" suits models of some thousands of parameters.
-        fisher_type: "exact" takes a backward pass for each output. "mc" draws labels from the model, and
-            "empirical" uses the given ones.
-        likelihood: Whether the outputs are the logits of classes, independent logits, or means of variance 1.
-        mc_samples: Labels drawn for each sample, at one backward pass each.
-        class_dim: Where categorical outputs have their classes. By default last; needed for 4-D outputs.
-        per_layer: Also report each layer, under keys such as "trace/encoder.0".
-        dropout: Leave dropout on. Normalisation layers stay in eval mode.
-        seed: Seeds the labels of "mc" and the dropout masks.
-        max_factor_size: A Kronecker factor wider than this, such as a vocabulary's, is kept as its diagonal.
-        max_gigabytes: Matrices that would take more are refused.
-        max_backward_passes: An exact Fisher that needs more for one batch is refused.
-    """
-
-    structure: Literal["kfac", "diagonal", "full", "trace"] = "kfac"
-    fisher_type: Literal["exact", "mc", "empirical"] = "mc"
-    likelihood: Literal["categorical", "bernoulli", "gaussian"] = "categorical"
+    structure: StructureName = "kfac"
+    fisher_type: FisherType = "mc"
+    likelihood: LikelihoodName = "categorical"
     mc_samples: int = 1
     class_dim: int | None = None
     per_layer: bool = False
@@ -37,9 +39,20 @@ class FisherOptions:
     max_backward_passes: int = 1024
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(FisherOptions).items():
-            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
-                raise ValueError(f"{name} must be one of {get_args(hint)}, got {getattr(self, name)!r}.")
-        for name in ("mc_samples", "max_factor_size", "max_gigabytes", "max_backward_passes"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be positive, got {getattr(self, name)!r}.")
+        check_choice("structure", self.structure, get_args(StructureName))
+        check_choice("fisher_type", self.fisher_type, get_args(FisherType))
+        check_choice("likelihood", self.likelihood, get_args(LikelihoodName))
+        for name in ("per_layer", "dropout"):
+            check_choice(name, getattr(self, name), (True, False))
+        for name in ("mc_samples", "max_factor_size", "max_backward_passes"):
+            object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        check_number("max_gigabytes", min(self.max_gigabytes, 1e30))  # Infinity lifts the limit.
+        check_integer("seed", self.seed)
+        if self.class_dim is not None and check_integer("class_dim", self.class_dim) == 0:
+            raise ValueError("class_dim cannot be 0, where the outputs have their samples.")
+
+
+def check_integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    return value.__index__()

@@ -1,186 +1,154 @@
-"""Record a forward pass, so that directions can be backpropagated to each layer's output.
+"""Watches a forward pass for torch functions that apply weights and have a rule. No module is touched."""
 
-Only activations are differentiated: no parameter's gradient is computed, and `.grad` is never touched.
-"""
-
-from collections import defaultdict
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from ebr_lightning.fisher.layer import Call, Layer, find_rule
-from ebr_lightning.fisher.rules import Embedding
+from ebr_lightning._core.private import base_of, checkpoint_region, version_of
+from ebr_lightning.fisher.layer import RULES, Call, Use
+from ebr_lightning.fisher.linear import Embedding
+from ebr_lightning.fisher.unfused import UNFUSED
+from ebr_lightning.fisher.weights import Weight, layer_of
 
-FROZEN = "frozen"
-NO_RULE = "no rule for its layer"
-USED_OUTSIDE = "used outside its layer"
-NO_GRADIENT = "its layer runs without gradients"
-
-
-def measurable(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The module's own parameters that a rule covers, by role."""
-    own = module._parameters
-    # A weight or bias that is computed, as by weight_norm or pruning, is not the parameter.
-    if find_rule(module) is None or "weight" not in own or ("bias" not in own and hasattr(module, "bias")):
-        return {}
-    return {role: p for role in ("weight", "bias") if (p := own.get(role)) is not None and p.requires_grad}
+_ADDITIONS = {torch.add, Tensor.add, Tensor.add_}
 
 
-class Recording:
-    """Hooks that watch one forward pass of `samples` samples.
+class _Recorded(NamedTuple):
+    calls: list[Call]
+    sources: list[Any]
+    """The nodes, or leaf tensors, of the operands that no rule accounts for."""
+    versions: list[int | None]
 
-        with Recording(model, len(x)) as recording:
-            logits = model(x)
-        recording.finish(logits)
-        for layer, g in recording.backward(direction): ...
 
-    `finish` sets `layers`, and `left_out`, which maps each parameter that they do not cover to the reason.
+class Reached(NamedTuple):
+    """What some outputs depend on."""
+
+    calls: list[Call]
+    loose: set[str]
+    """The parameters that are used in a way that no rule covers. No call counts them among its weights."""
+    steps: tuple[str, ...]
+    """The names of the nodes in between."""
+
+
+class Recording(TorchFunctionMode):
+    """A context for one forward pass.
+
+    Args:
+        only: The names of the parameters to follow. By default all that are trainable.
+        faster: Stand-ins for torch functions, which give the same results.
     """
 
-    def __init__(self, model: nn.Module, samples: int) -> None:
-        self.model = model
-        self.samples = samples
-        self.names = {parameter: name for name, parameter in model.named_parameters()}
-        self.layers: list[Layer] = []
-        self.left_out = {
-            name: FROZEN for parameter, name in self.names.items() if not parameter.requires_grad
+    def __init__(
+        self,
+        model: nn.Module,
+        only: Collection[str] | None = None,
+        faster: Mapping[Any, Callable[..., Any]] | None = None,
+    ) -> None:
+        self.model, self._faster = model, faster or {}
+        named = model.named_parameters()
+        self.names: dict[Tensor, str] = {
+            p: name for name, p in named if p.requires_grad and (only is None or name in only)
         }
-        self._modules = {module: name for name, module in model.named_modules() if measurable(module)}
-        # By the node that made the output: the call, and its input's node and version at that time.
-        self._calls: dict[Node, tuple[Call, Node | None, int]] = {}
+        self.without_gradient: set[str] = set()
+        """The parameters that were applied while gradients were off."""
+        self._recorded: dict[Node, _Recorded] = {}
 
-    def __enter__(self) -> Self:
-        self._hooks = [
-            module.register_forward_hook(self._watch, prepend=True, with_kwargs=True)
-            for module in self._modules
-        ]
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _watch(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Tensor) -> Tensor:
-        if not output.requires_grad:
-            self.left_out.update(
-                {self.names[parameter]: NO_GRADIENT for parameter in measurable(module).values()}
-            )
-            return output
-        input = (*args, *kwargs.values())[0]
-        if find_rule(module) is Embedding and input.ndim > 1 and len(input) == 1 < self.samples:
-            # Position embeddings are looked up once and broadcast, which would add up the samples' gradients.
-            input, output = (tensor.expand(self.samples, *tensor.shape[1:]) for tensor in (input, output))
-        if output._is_view():
-            # An in-place operation on a view reroutes the graph around the view's node.
-            output = output.clone()
-        call = Call(module, input, get_gradient_edge(output), output.shape)
-        source = get_gradient_edge(input).node if input.requires_grad else None
-        self._calls[call.output.node] = call, source, input._version
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Checkpointing runs its block again without this mode, and must then meet the same operations.
+        may_rewrite = checkpoint_region() is None
+        if func in UNFUSED and may_rewrite:
+            with self:
+                return UNFUSED[func](*args, **kwargs)
+        if func in _ADDITIONS and may_rewrite and len(args) == 2:
+            args = self._with_own_lookups(*args), self._with_own_lookups(*args[::-1])
+        run = self._faster.get(func, func) if may_rewrite else func
+        if func not in RULES:
+            return run(*args, **kwargs)
+        operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        weights = {each: weight for each in operands if (weight := Weight.of(each, self.names))}
+        sources = [(each, each.grad_fn or each) for each in operands] if weights else []
+        output = run(*args, **kwargs)
+        if weights and not output.requires_grad:
+            self.without_gradient.update(weight.name for weight in weights.values())
+        elif weights and output.is_floating_point():
+            self._record(output, RULES[func](output, *args, **kwargs), weights, sources)
         return output
 
-    def finish(self, outputs: Tensor) -> None:
-        """Work out which calls and parameters `outputs` depend on."""
-        self.outputs = outputs
-        reached = self._walk_graph()
-        calls_by_weights = defaultdict(list)
-        for node, (call, _, version) in self._calls.items():
-            if node not in reached or 0 in call.output_shape:
-                continue
-            if call.input._version != version:
-                raise ValueError(
-                    f"The input of layer {self._modules[call.module]!r} was later changed in place."
-                )
-            calls_by_weights[_identity(call.module)].append(call)
-        # Going by the model's order names a shared layer alike whichever of its modules were called.
-        for module, name in self._modules.items():
-            calls, rule = calls_by_weights.pop(_identity(module), None), find_rule(module)
-            kept = {role: p for role, p in measurable(module).items() if self.names[p] not in self.left_out}
-            if calls and rule and kept:
-                self.layers.append(rule(name, kept, calls, self.samples))
-
-    def _walk_graph(self) -> set[Node]:
-        """Walk back from the outputs, over recorded calls. A parameter met on the way has another use."""
-        covered = {parameter for module in self._modules for parameter in measurable(module).values()}
-        reached: set[Node] = set()
-        pending = [self.outputs.grad_fn]
-        while pending:
-            node = pending.pop()
-            if node is None or node in reached:
-                continue
-            reached.add(node)
-            if node in self._calls and self._uses_only_its_own(node):
-                pending.append(self._calls[node][1])
-            elif (parameter := getattr(node, "variable", None)) in self.names:
-                self.left_out[self.names[parameter]] = USED_OUTSIDE if parameter in covered else NO_RULE
-            else:
-                pending.extend(source for source, _ in node.next_functions)
-        return reached
-
-    def _uses_only_its_own(self, output: Node) -> bool:
-        """False for a call that reads other parameters, as when an adapter has replaced its `forward`."""
-        call, source, _ = self._calls[output]
-        if "forward" not in vars(call.module):
-            return True
-        own = set(call.module._parameters.values())
-        pending: list[Node | None] = [output]
-        seen = {source, None}
-        while pending:
-            if (node := pending.pop()) is None or node in seen:
+    def reached(self, outputs: Tensor) -> Reached:
+        """Walks back from `outputs`, over the recorded calls. A parameter met on the way has another use."""
+        calls: list[tuple[Call, int | None]] = []
+        loose, steps, seen = set(), [], set[Any]([None])
+        pending: list[Any] = [outputs.grad_fn]
+        for node in pending:
+            if node in seen:
                 continue
             seen.add(node)
-            if (parameter := getattr(node, "variable", None)) in self.names and parameter not in own:
-                return False
-            pending.extend(parent for parent, _ in node.next_functions)
-        return True
+            leaf = node if isinstance(node, Tensor) else getattr(node, "variable", None)
+            if leaf is not None:
+                loose.update([self.names[leaf]] if leaf in self.names else [])
+                continue
+            steps.append(node.name())
+            if recorded := self._recorded.get(node):
+                calls += zip(recorded.calls, recorded.versions, strict=True)
+            pending += recorded.sources if recorded else [source for source, _ in node.next_functions]
+        check_not_reentrant(steps)
+        kept = []
+        for call, version in reversed(calls):
+            weights = {role: weight for role, weight in call.weights.items() if weight.name not in loose}
+            if "weight" in weights and version_of(call.use.input) != version:
+                raise ValueError(
+                    f"The input of layer {layer_of(weights['weight'].name)!r} was later changed in place."
+                )
+            if weights and call.shape.numel():
+                kept.append(Call(call.use, weights, call.output, call.shape))
+        return Reached(kept, loose, tuple(steps))
 
-    def backward(self, direction: Tensor, create_graph: bool = False) -> list[tuple[Layer, Tensor]]:
-        """Each layer with `g`, the (N, G, T, O) gradient of `<outputs, direction>` at its output."""
-        if not self.layers:
-            return []
-        edges = [call.output for layer in self.layers for call in layer.calls]
-        gradients = iter(
-            torch.autograd.grad(self.outputs, edges, direction, retain_graph=True, create_graph=create_graph)
-        )
-        return [(layer, layer.g([next(gradients) for _ in layer.calls])) for layer in self.layers]
+    def _record(
+        self,
+        output: Tensor,
+        uses: list[Use],
+        weights: dict[Tensor, Weight],
+        sources: list[tuple[Tensor, Any]],
+    ) -> None:
+        # Writing to a view, as an in-place ReLU does, reroutes the graph around the view's own node.
+        base = base_of(output)
+        is_whole_base = base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous()
+        edge, calls, versions = get_gradient_edge(base if is_whole_base else output), [], []
+        for use in uses:
+            given = {"weight": use.weight, "bias": use.bias}
+            if roles := {role: weights[tensor] for role, tensor in given.items() if tensor in weights}:
+                calls.append(Call(use, roles, edge, output.shape))
+                versions.append(version_of(use.input) if "weight" in roles else None)
+            for role in roles:  # Once only, as the same tensor may be the input too.
+                del sources[[tensor is given[role] for tensor, _ in sources].index(True)]
+        if calls:
+            self._recorded[edge.node] = _Recorded(calls, [source for _, source in sources], versions)
 
-    def separates_samples(self, inputs: list[Tensor], across_layers: bool = False) -> bool:
-        """Whether each layer's rows are the samples in order. If in doubt, a backward pass tells.
-
-        It is not so for sequence-first layers, routed experts or a table shared by the batch. Such a model's
-        gradients are right only in recordings of one sample. Shapes cannot show a change of order, which
-        matters where a sample's gradients are joined: for shared weights, or `across_layers`.
-        """
-        samples = self.samples
-        shapes = [
-            layer.row_shape(call.module, call.output_shape) for layer in self.layers for call in layer.calls
-        ]
-        if samples == 1:
-            return True
-        if any(not shape or shape[0] % samples for shape in shapes):
-            return False
-        uses = [p for layer in self.layers for p in layer.parameters.values() for _ in layer.calls]
-        order_matters = across_layers or len(set(uses)) < len(uses)
-        is_plain = all(shape[0] == samples and samples not in shape[1:] for shape in shapes)
-        if is_plain and not order_matters and self._fed_only_by(inputs):
-            return True
-        # Send a gradient from some samples only: the rows of the others must get none.
-        # The pattern is lopsided, so that it also shows a batch that was reversed.
-        silent = [*range(0, samples - 1, 2), *([samples - 1 - samples % 2] if samples > 2 else [])]
-        with torch.no_grad():
-            direction = torch.rand_like(self.outputs)
-            direction[silent] = 0
-            return not any(g[silent].any() for _, g in self.backward(direction))
-
-    def _fed_only_by(self, inputs: list[Tensor]) -> bool:
-        """False if a layer might read a constant table that is as long as the batch by chance."""
-        batched = {x.untyped_storage().data_ptr() for x in inputs if x.shape[:1] == (self.samples,)}
-        first = [call.input for call, source, _ in self._calls.values() if source is None]
-        no_loose_parameter = set(self.left_out.values()) <= {FROZEN}
-        return no_loose_parameter and all(x.untyped_storage().data_ptr() in batched for x in first)
+    def _with_own_lookups(self, term: Any, other: Any) -> Any:
+        """`term`, looked up for each sample if it is a position embedding that they would all share."""
+        recorded = self._recorded.get(term.grad_fn) if isinstance(term, Tensor) and term.grad_fn else None
+        if recorded is None or not isinstance(other, Tensor):
+            return term
+        use = recorded.calls[0].use
+        if (
+            use.rule is not Embedding
+            or use.settings["sparse"]
+            or version_of(use.input) != recorded.versions[0]
+        ):
+            return term
+        rows = torch.broadcast_shapes(term.shape, other.shape)[:-1]
+        if rows == term.shape[:-1]:
+            return term
+        with self:
+            return functional.embedding(use.input.expand(rows), use.weight, use.settings["padding_idx"])
 
 
-def _identity(module: nn.Module) -> tuple:
-    """Equal for modules that are one layer called twice in all but name."""
-    return find_rule(module), *map(id, measurable(module).values())
+def check_not_reentrant(node_names: Iterable[str]) -> None:
+    if "CheckpointFunctionBackward" in node_names:
+        raise RuntimeError("Reentrant checkpointing hides its layers' gradients. Pass use_reentrant=False.")

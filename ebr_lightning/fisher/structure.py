@@ -6,13 +6,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning.fisher.gradients import Pass
 from ebr_lightning.fisher.layer import Layer
 from ebr_lightning.fisher.matrices import Norms, side_by_side
 from ebr_lightning.fisher.options import FisherOptions
-from ebr_lightning.fisher.recording import Recording
-
-# For each backward pass in turn, each layer with its output gradient.
-Passes = Iterable[list[tuple[Layer, Tensor]]]
 
 
 class Structure(ABC):
@@ -25,13 +22,13 @@ class Structure(ABC):
         self.sums: dict[str, Tensor] = {}
 
     @abstractmethod
-    def add(self, recording: Recording, passes: Passes, masks: list[Tensor]) -> None:
-        """Add the samples of one forward pass. `masks` are false at padding."""
+    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
+        """Add the backward passes through `layers`. `masks` are false at padding."""
 
     @staticmethod
     @abstractmethod
-    def layer_norms(sums: Mapping[str, Tensor]) -> dict[str, Norms]:
-        """Norms of each layer's block, not yet divided by the number of samples."""
+    def blocks(sums: Mapping[str, Tensor]) -> list[tuple[str, Norms]]:
+        """Each block's module and norms, not yet divided by the number of samples."""
 
     @staticmethod
     def total_norms(sums: Mapping[str, Tensor], layers: dict[str, Norms]) -> Norms:
@@ -63,7 +60,3 @@ class Structure(ABC):
 def of_kind(sums: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
     """The sums of one kind, by name."""
     return {key.removeprefix(f"{kind}/"): value for key, value in sums.items() if key.startswith(f"{kind}/")}
-
-
-def layer_of(parameter_name: str) -> str:
-    return parameter_name.rpartition(".")[0]

@@ -5,20 +5,21 @@ import functools
 import inspect
 import random
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.checks import check_count, check_number
 from ebr_lightning._core.graph import graph_of
 from ebr_lightning._core.isolation import unwrapped
 from ebr_lightning._core.patching import patched
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning.fisher import Batch
+from ebr_lightning.fisher.options import LikelihoodName, check_integer
+from ebr_lightning.geometry.options import checked
 from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
-from ebr_lightning.geometry.probes import check_count
 from ebr_lightning.trainer.injection import PenaltyCallback, is_due
 
 _SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
@@ -31,7 +32,7 @@ class GeometryCallback(PenaltyCallback):
         strength: The penalty's weight.
         every_n_steps: Apply it at every n-th step only, n times as strongly.
         model: The name of the submodule to penalize. By default the LightningModule.
-        **options: The keyword arguments of the function.
+        options: The keyword arguments of the function.
     """
 
     name: ClassVar[str]
@@ -39,17 +40,13 @@ class GeometryCallback(PenaltyCallback):
     _latest: Tensor | None = None
 
     def __init__(
-        self, strength: float, *, every_n_steps: int = 1, model: str | None = None, **options: Any
+        self, strength: float, options: dict[str, Any], every_n_steps: int = 1, model: str | None = None
     ) -> None:
-        check_number("strength", strength, allow_zero=True)
-        check_count("every_n_steps", every_n_steps)
         if not isinstance(model, str | None):
             raise TypeError(f"model must be the name of a submodule, not a {type(model).__name__}.")
-        try:
-            inspect.signature(type(self).function).bind(None, None, **options)
-        except TypeError as error:
-            raise TypeError(f"{type(self).__name__}: {error}.") from None
-        self.strength, self.every_n_steps, self.model, self.options = strength, every_n_steps, model, options
+        self.strength = check_number("strength", strength, allow_zero=True)
+        self.every_n_steps = check_count("every_n_steps", every_n_steps)
+        self.model, self.options = model, checked(**options)
 
     @property
     def state_key(self) -> str:
@@ -75,6 +72,16 @@ class GeometryCallback(PenaltyCallback):
         return value * (self.strength * self.every_n_steps)
 
 
+class PassKeywords(TypedDict, total=False):
+    """What every callback on predictions takes. See `PassCallback`."""
+
+    every_n_steps: int
+    model: str | None
+    seed: int
+    likelihood: LikelihoodName
+    class_dim: int | None
+
+
 class PassCallback(GeometryCallback):
     """For penalties on predictions. It takes up the step's own calls of the model, so it never reads a batch.
 
@@ -83,13 +90,25 @@ class PassCallback(GeometryCallback):
             the step calls it, or else the one child that holds all trainable parameters.
         seed: With the rank and the batch's number, it fixes the penalty's random numbers. So a resumed run
             draws the same ones, and the global generators are left alone.
+        likelihood: "categorical" or "bernoulli" for logits, "gaussian" for means of variance 1.
+        class_dim: Where categorical outputs have their classes. By default last.
     """
 
-    def __init__(self, strength: float, *, seed: int = 0, **options: Any) -> None:
-        super().__init__(strength, **options)
-        if "generator" in options:
-            raise TypeError(f"{type(self).__name__} makes its own generator. Give it a `seed`.")
-        self.seed = seed
+    def __init__(
+        self,
+        strength: float,
+        options: dict[str, Any],
+        *,
+        every_n_steps: int = 1,
+        model: str | None = None,
+        seed: int = 0,
+        likelihood: LikelihoodName = "categorical",
+        class_dim: int | None = None,
+    ) -> None:
+        super().__init__(
+            strength, options | {"likelihood": likelihood, "class_dim": class_dim}, every_n_steps, model
+        )
+        self.seed = check_integer("seed", seed)
         self._passes: list[ForwardPass] | None = None  # None unless a step with the penalty is running
         self._watched: list[int] = []  # the ids of the modules whose calls were last taken up
         self._was_due = self._is_in_pass = self._has_found_pass = self._has_seen_loss = False
@@ -103,8 +122,8 @@ class PassCallback(GeometryCallback):
         function, options = type(self).function, self.options
         if "generator" in inspect.signature(function).parameters:
             options = options | {"generator": self.generator(trainer)}
-        samples = sum(each.batch.samples for each in passes)
-        terms = [function(each.model, each, **options) * (each.batch.samples / samples) for each in passes]
+        samples = sum(each.samples for each in passes)
+        terms = [function(each.model, each, **options) * (each.samples / samples) for each in passes]
         return functools.reduce(torch.add, terms) if terms else None
 
     def generator(self, trainer: Trainer) -> torch.Generator:
@@ -176,8 +195,7 @@ class PassCallback(GeometryCallback):
         batch = Batch.of_call(args, kwargs)
         self._is_in_pass = True
         try:
-            # A model that is one layer is recorded by hooks on itself, which only a fresh call runs.
-            self._passes.append(ForwardPass(module, batch, forward if module._modules else None))
+            self._passes.append(ForwardPass(module, batch, forward))
         finally:
             self._is_in_pass = False
         return self._passes[-1].returned

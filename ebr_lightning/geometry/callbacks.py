@@ -1,15 +1,17 @@
-"""One callback for each penalty. They combine with each other and with `EBRCallback`, in any order."""
+"""One callback for each penalty. They combine with each other and with `EBRCallback`, in any order.
 
-import contextlib
+Each takes the options of its function, and those of `GeometryCallback` or `PassCallback`.
+"""
+
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Unpack
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ebr_lightning._core.graph import graph_of
-from ebr_lightning.geometry.callback import GeometryCallback, PassCallback
+from ebr_lightning.geometry.callback import GeometryCallback, PassCallback, PassKeywords
 from ebr_lightning.geometry.damped import curvature_penalty
 from ebr_lightning.geometry.divergences import distillation_kl, perturbation_kl
 from ebr_lightning.geometry.dropout import dropout_penalty
@@ -24,11 +26,17 @@ class FisherTraceCallback(PassCallback):
 
     name, function = "fisher_trace", fisher_trace_penalty
 
+    def __init__(self, strength: float, *, probes: int | None = 1, **common: Unpack[PassKeywords]) -> None:
+        super().__init__(strength, {"probes": probes}, **common)
+
 
 class KfacNormCallback(PassCallback):
     """Adds `kfac_norm_penalty`, with the factors of all the step's calls and of all ranks pooled."""
 
     name, function = "kfac_norm", kfac_norm_penalty
+
+    def __init__(self, strength: float, *, sync_ranks: bool = True, **common: Unpack[PassKeywords]) -> None:
+        super().__init__(strength, {"sync_ranks": sync_ranks}, **common)
 
     def value(self, trainer: Trainer, passes: list[ForwardPass]) -> Tensor | None:
         return pooled_kfac_norm(
@@ -41,8 +49,15 @@ class DropoutPenaltyCallback(PassCallback):
 
     name, function = "dropout", dropout_penalty
 
-    def __init__(self, strength: float = 1.0, **options: Any) -> None:
-        super().__init__(strength, **options)
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        rate: float | Mapping[str, float],
+        probes: int | None = None,
+        **common: Unpack[PassKeywords],
+    ) -> None:
+        super().__init__(strength, {"rate": rate, "probes": probes}, **common)
 
 
 class PerturbationKLCallback(PassCallback):
@@ -50,8 +65,8 @@ class PerturbationKLCallback(PassCallback):
 
     name, function = "perturbation_kl", perturbation_kl
 
-    def __init__(self, strength: float = 1.0, **options: Any) -> None:
-        super().__init__(strength, **options)
+    def __init__(self, strength: float = 1.0, *, spread: float, **common: Unpack[PassKeywords]) -> None:
+        super().__init__(strength, {"spread": spread}, **common)
 
 
 class DistillationCallback(PassCallback):
@@ -59,8 +74,15 @@ class DistillationCallback(PassCallback):
 
     name, function = "distillation_kl", distillation_kl
 
-    def __init__(self, strength: float = 1.0, **options: Any) -> None:
-        super().__init__(strength, **options)
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        teacher: nn.Module,
+        temperature: float = 1.0,
+        **common: Unpack[PassKeywords],
+    ) -> None:
+        super().__init__(strength, {"teacher": teacher, "temperature": temperature}, **common)
 
     def value(self, trainer: Trainer, passes: list[ForwardPass]) -> Tensor | None:
         self.options["teacher"].to(trainer.strategy.root_device)
@@ -72,20 +94,53 @@ class CurvatureCallback(PassCallback):
 
     name, function = "curvature", curvature_penalty
 
+    def __init__(
+        self,
+        strength: float,
+        *,
+        damping: float = 1.0,
+        probes: int = 1,
+        orthonormal: bool = False,
+        iterations: int = 20,
+        tolerance: float = 0.01,
+        **common: Unpack[PassKeywords],
+    ) -> None:
+        super().__init__(
+            strength,
+            {
+                "damping": damping,
+                "probes": probes,
+                "orthonormal": orthonormal,
+                "iterations": iterations,
+                "tolerance": tolerance,
+            },
+            **common,
+        )
+
 
 class PacBayesCallback(GeometryCallback):
     """Adds `pac_bayes_penalty`.
 
     Args:
-        prior: By default the model's state at the first step. It is kept as `prior`, and in checkpoints.
+        prior: By default the model's state before the first batch. It is kept as `prior`, and in checkpoints.
     """
 
     name, function = "pac_bayes", pac_bayes_penalty
 
     def __init__(
-        self, strength: float = 1.0, *, prior: Mapping[str, Tensor] | None = None, **options: Any
+        self,
+        strength: float = 1.0,
+        *,
+        spread: float,
+        samples: int,
+        lam: float | None = None,
+        epsilon: float = 0.05,
+        prior: Mapping[str, Tensor] | None = None,
+        every_n_steps: int = 1,
+        model: str | None = None,
     ) -> None:
-        super().__init__(strength, **options)
+        options = {"spread": spread, "samples": samples, "lam": lam, "epsilon": epsilon}
+        super().__init__(strength, options, every_n_steps, model)
         self.prior = copy.deepcopy(prior)
 
     def state_dict(self) -> dict[str, Any]:
@@ -94,8 +149,8 @@ class PacBayesCallback(GeometryCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.prior = state_dict["prior"]
 
-    @contextlib.contextmanager
-    def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> Iterator[None]:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        # No batch has been seen yet, so not even `CenteringCallback` has let the data into the weights.
         if self.prior is None:
             if trainer.global_step:
                 raise RuntimeError(
@@ -106,7 +161,6 @@ class PacBayesCallback(GeometryCallback):
         self.prior = {
             name: value.to(device) for name, value in self.prior.items() if isinstance(value, Tensor)
         }
-        yield
 
     def penalty(
         self,

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.checks import check_count
 from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.divergences import log_probabilities
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.plain_norms import PlainNorms
-from ebr_lightning.geometry.probes import check_count, random_signs
+from ebr_lightning.geometry.probes import random_signs
 
 
 @penalty_function
@@ -31,7 +32,7 @@ def curvature_penalty(
     orthonormal: bool = False,
     iterations: int = 20,
     tolerance: float = 0.01,
-    likelihood: str = "categorical",
+    likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
@@ -47,7 +48,6 @@ def curvature_penalty(
 
     The other arguments are those of `fisher_trace_penalty`.
     """
-    check_count("probes", probes)
     surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
     return surface.mean_squared_normal(probes, orthonormal, generator, needs_gradient=True)
 
@@ -61,7 +61,7 @@ def curvature(
     probes: int = 16,
     iterations: int = 200,
     tolerance: float = 0.01,
-    likelihood: str = "categorical",
+    likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
@@ -69,7 +69,6 @@ def curvature(
 
     It tends to `second_fundamental_form_norm` of the graph as `probes` grows. See `curvature_penalty`.
     """
-    check_count("probes", probes)
     surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
     return surface.mean_squared_normal(probes, True, generator, needs_gradient=False).sqrt()
 
@@ -86,9 +85,6 @@ class _Surface:
         likelihood: str,
         class_dim: int | None,
     ) -> None:
-        check_number("damping", damping)
-        check_count("iterations", iterations)
-        check_number("tolerance", tolerance, allow_zero=True)
         self.damping, self.iterations, self.tolerance = damping, iterations, tolerance
         self.weights = forward.parameters
         # Conjugate gradients do not converge on products that autocast has rounded.
@@ -106,6 +102,9 @@ class _Surface:
     def mean_squared_normal(
         self, probes: int, orthonormal: bool, generator: torch.Generator | None, needs_gradient: bool
     ) -> Tensor:
+        check_count(
+            "probes", probes
+        )  # Unlike the other penalties, this has no exact form for None to ask for.
         with own_arithmetic(self.points.device):
             return (
                 total(self._squared_normal(orthonormal, needs_gradient, generator) for _ in range(probes))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ebr_lightning._core.checks import check_number
 from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.pause import paused
 from ebr_lightning.fisher import LIKELIHOODS
 from ebr_lightning.fisher.batch import logits_of
+from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import random_signs
 
@@ -21,7 +21,7 @@ def perturbation_kl(
     inputs: Any,
     *,
     spread: float,
-    likelihood: str = "categorical",
+    likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
@@ -30,7 +30,6 @@ def perturbation_kl(
     For a small spread its mean is `spread**2 / 2` times the Fisher trace. The gradient goes through both
     models, and they share their dropout masks. The other arguments are those of `fisher_trace_penalty`.
     """
-    check_number("spread", spread)
     forward = pass_of(model, inputs)
     moved: dict[Tensor, Tensor] = {
         weight: weight.add(random_signs(weight.shape, weight, generator), alpha=spread)
@@ -49,7 +48,7 @@ def distillation_kl(
     *,
     teacher: nn.Module,
     temperature: float = 1.0,
-    likelihood: str = "categorical",
+    likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
 ) -> Tensor:
     """T^2 times the KL from the teacher to the model, with both outputs divided by the temperature T.
@@ -57,7 +56,6 @@ def distillation_kl(
     The teacher runs on the same inputs in eval mode, and gets no gradient. The other arguments are those of
     `fisher_trace_penalty`.
     """
-    check_number("temperature", temperature)
     forward, teacher = pass_of(model, inputs), unwrapped(teacher)
     batch = cast(forward.inputs(), next(teacher.parameters(), forward.parameters[0]).dtype)
     with isolated(teacher, seed=0), in_eval_mode(teacher), torch.no_grad(), paused():

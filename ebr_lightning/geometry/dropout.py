@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_number
-from ebr_lightning.fisher.layer import find_rule, total, widened
-from ebr_lightning.fisher.rules import Affine
+from ebr_lightning.fisher.convolutions import Convolution, TransposedConvolution
+from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.fisher.linear import Linear, Product
+from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.passes import own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import directions
 
@@ -23,7 +24,7 @@ def dropout_penalty(
     *,
     rate: float | Mapping[str, float],
     probes: int | None = None,
-    likelihood: str = "categorical",
+    likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
@@ -61,10 +62,6 @@ def dropout_penalty(
 
 
 def _rates_by_module(model: nn.Module, rate: float | Mapping[str, float]) -> dict[nn.Module, float]:
-    for value in rate.values() if isinstance(rate, Mapping) else [rate]:
-        check_number("rate", value, allow_zero=True)
-        if value >= 1:
-            raise ValueError(f"A dropout rate must be below 1, not {value}.")
     if not isinstance(rate, Mapping):
         return {module: rate for module in model.modules() if _is_affine(module)}
     rates: dict[nn.Module, float] = {}
@@ -79,8 +76,7 @@ def _rates_by_module(model: nn.Module, rate: float | Mapping[str, float]) -> dic
 
 
 def _is_affine(module: nn.Module) -> bool:
-    rule = find_rule(module)
-    return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or bool(rule and issubclass(rule, Affine))
+    return any(rule.is_rule_of(module) for rule in (Linear, Product, Convolution, TransposedConvolution))
 
 
 @contextlib.contextmanager

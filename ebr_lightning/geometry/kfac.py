@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ebr_lightning._core.ranks import is_distributed, summed_over_ranks
 from ebr_lightning.fisher.kfac import Kfac
-from ebr_lightning.fisher.recording import FROZEN
+from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.fisher.structure import of_kind
 from ebr_lightning.geometry.passes import (
     ForwardPass,
@@ -19,9 +19,7 @@ from ebr_lightning.geometry.passes import (
     penalty_function,
     unnoticed,
 )
-from ebr_lightning.geometry.probes import directions
-
-_USE_THE_TRACE = "Use fisher_trace_penalty, which covers any model."
+from ebr_lightning.geometry.probes import directions, in_groups
 
 
 @penalty_function
@@ -29,14 +27,15 @@ def kfac_norm_penalty(
     model: nn.Module,
     inputs: Any,
     *,
-    likelihood: str = "categorical",
+    likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
     sync_ranks: bool = True,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """The batch's `frobenius_norm` as `FisherInformation("kfac", "exact")` reports it, with its gradient.
 
-    It takes a backward pass for each class but one, as the norm of sampled factors would be biased.
+    It takes a backward pass for each class but one, as the norm of sampled factors would be biased. Weights
+    with no rule take those for each sample, up to 128 passes. Past that their block is an estimate.
 
     Args:
         sync_ranks: Pool the factors of all ranks, which must all call this. The ranks' gradients then average
@@ -61,7 +60,7 @@ def pooled_kfac_norm(
     passes: Sequence[ForwardPass],
     device: torch.device,
     *,
-    likelihood: str = "categorical",
+    likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
     sync_ranks: bool = True,
     generator: torch.Generator | None = None,
@@ -94,22 +93,15 @@ class _DifferentiableKfac(Kfac):
 def _factors(
     forward: ForwardPass, likelihood: str, class_dim: int | None, generator: torch.Generator | None
 ) -> dict[str, Tensor]:
-    outputs, recording = forward.outputs(likelihood, class_dim), forward.recording
-    layers = forward.layers(outputs)
-    if missed := [f"{name} ({why})" for name, why in recording.left_out.items() if why != FROZEN]:
-        raise ValueError(f"K-FAC has no block for {', '.join(missed)}. {_USE_THE_TRACE}")
-    if forward.uses_batch_statistics():  # Gradients cross between samples, so only shapes can tell.
-        shapes = (layer.row_shape(call.module, call.output_shape) for layer in layers for call in layer.calls)
-        has_rows_by_sample = all(shape and shape[0] % len(outputs) == 0 for shape in shapes)
-    else:
-        has_rows_by_sample = forward.separates_samples()
-    if not has_rows_by_sample:
-        raise ValueError(f"K-FAC needs the samples along each layer's first dimension. {_USE_THE_TRACE}")
+    outputs = forward.outputs(likelihood, class_dim)
+    gradients = forward.gradients(outputs)
     structure = _DifferentiableKfac(forward.model, options_of(likelihood, class_dim))
-    columns = directions(forward, outputs, likelihood, None, generator)
-    structure.add(
-        recording, (recording.backward(each, create_graph=True) for each in columns), forward.batch.masks
-    )
+    columns = list(directions(forward, outputs, likelihood, None, generator))
+    general = gradients.of_one_sample(gradients.rest)
+    for layers, vectors in ((gradients.layers, columns), (general, in_groups(forward, columns))):
+        if layers:
+            passes = (gradients.backward(layers, each, create_graph=True) for each in vectors)
+            structure.add(layers, passes, forward.batch.masks)
     return structure.sums | {"samples": outputs.new_full((), len(outputs))}
 
 

@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_number
 from ebr_lightning._core.isolation import check_unsharded, in_eval_mode, isolated, unwrapped
 from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.batch import logits_of, refuse_batch_statistics
 from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.geometry.options import checked
 from ebr_lightning.geometry.passes import unnoticed
-from ebr_lightning.geometry.probes import check_count
 
 
 class Certificate(NamedTuple):
@@ -53,10 +52,8 @@ def pac_bayes_penalty(
         lam: Catoni's lambda, by default `samples`. A larger one pulls less.
         epsilon: The probability that the bound fails.
     """
-    _check(spread, epsilon)
-    check_count("samples", samples)
+    checked(spread=spread, samples=samples, lam=lam, epsilon=epsilon)
     lam = samples if lam is None else lam
-    check_number("lam", lam)
     return _gap(_kl(unwrapped(model), prior, spread), samples, lam, epsilon)
 
 
@@ -85,31 +82,23 @@ def pac_bayes_bound(
 
     The other arguments are those of `pac_bayes_penalty`.
     """
-    _check(spread, epsilon)
-    check_count("draws", draws)
-    check_count("batch_size", batch_size)
+    checked(spread=spread, epsilon=epsilon, draws=draws, batch_size=batch_size)
     model, data = unwrapped(model), Batch.of(model, inputs, targets)
     if targets.ndim != 1 or targets.is_floating_point() or not len(targets):
         raise ValueError(
             f"targets must hold one class index a sample, not {targets.dtype} {tuple(targets.shape)}."
         )
+    data.check_fits(data.samples or 0)
     with torch.no_grad():
         kl = _kl(model, prior, spread).item()
     _check_the_rest_is_unchanged(model, prior)
     refuse_batch_statistics(model)
-    error = _noisy_error(model, data, spread, draws, batch_size, seed)
+    error = _noisy_error(model, data, spread, int(draws), int(batch_size), seed)
     sampling_gap = math.sqrt(math.log(2 / epsilon) / (2 * draws))  # Hoeffding's inequality
     # Past 8 n the bound exceeds 1.
-    lambdas = [2 ** (step / 2) for step in range(math.ceil(2 * math.log2(8 * data.samples)))]
-    gap = min(_gap(kl, data.samples, lam, epsilon / (2 * len(lambdas))) for lam in lambdas)
+    lambdas = [2 ** (step / 2) for step in range(math.ceil(2 * math.log2(8 * len(targets))))]
+    gap = min(_gap(kl, len(targets), lam, epsilon / (2 * len(lambdas))) for lam in lambdas)
     return Certificate(min(1.0, error + sampling_gap + gap), error, kl)
-
-
-def _check(spread: float, epsilon: float) -> None:
-    check_number("spread", spread)
-    check_number("epsilon", epsilon)
-    if epsilon >= 1:
-        raise ValueError(f"epsilon is a probability, and must be below 1, not {epsilon}.")
 
 
 def _gap(kl: Any, samples: int, lam: float, epsilon: float) -> Any:
@@ -152,7 +141,9 @@ def _noisy_error(
     with isolated(model, seed=seed), in_eval_mode(model), torch.no_grad():
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         for _ in range(draws):
-            batch = data.take(torch.randint(data.samples, (batch_size,)).tolist()).map(lambda t: t.to(device))
+            batch = data.take(torch.randint(data.samples or 0, (batch_size,)).tolist()).map(
+                lambda t: t.to(device)
+            )
             noisy: dict[Tensor, Tensor] = {
                 w: (w + spread * torch.randn_like(widened(w))).to(w.dtype) for w in weights
             }

@@ -20,10 +20,13 @@ from ebr_lightning._core.isolation import (
     unwrapped,
 )
 from ebr_lightning._core.pause import paused
-from ebr_lightning._core.private import BatchNorm
-from ebr_lightning.fisher import Batch, FisherOptions, Layer, Recording
+from ebr_lightning._core.private import BatchNorm, version_of
+from ebr_lightning.fisher import Batch, FisherOptions, Layer
 from ebr_lightning.fisher.batch import logits_of
 from ebr_lightning.fisher.forward import for_likelihood
+from ebr_lightning.fisher.gradients import Gradients
+from ebr_lightning.fisher.recording import Recording, check_not_reentrant
+from ebr_lightning.geometry.options import checked
 
 P = ParamSpec("P")
 
@@ -49,63 +52,56 @@ class ForwardPass:
         self.model = unwrapped(model)
         check_unsharded(self.model)
         self.batch = inputs if isinstance(inputs, Batch) else Batch.of(model, inputs)
-        if not self.batch.samples:
+        if self.batch.samples == 0:
             raise ValueError("The batch is empty.")
-        self.device = next(self.model.parameters(), self.batch.tensors[0]).device
+        self.device = next(self.model.parameters(), torch.empty(0)).device
         self._call = call or self.model
         # What a repeat starts from, as the pass may change all three.
         self._inputs = self.batch.map(torch.clone)
         self._buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         self._random_states = random_states([self.device])
-        # Told of more samples, it would expand position embeddings, and this may be the real training pass.
-        self.recording = Recording(self.model, samples=1)
+        self._recording = Recording(self.model)
         # Differentiating what DDP returns would set off its reduction, so the outputs are taken inside it.
         inner: list[Any] = []
         with (
             twice_differentiable(self.model),
-            self.recording,
+            self._recording,
             self.model.register_forward_hook(lambda module, args, returned: inner.append(returned)),
         ):
             self.returned = (call or model)(*self.batch.args, **self.batch.kwargs)
-        self.recording.samples = self.batch.samples
         self.logits = logits_of(inner[-1] if inner else self.returned)
-        self.node, self._version = self.logits.grad_fn, self.logits._version
+        self.node, self._version = self.logits.grad_fn, version_of(self.logits)
 
     @functools.cached_property
     def parameters(self) -> list[nn.Parameter]:
         """The model's trainable parameters that the outputs depend on."""
         nodes = graph_of(self.logits)
-        if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
-            raise RuntimeError(
-                "Reentrant checkpointing hides layers from the penalty. Pass use_reentrant=False."
-            )
+        check_not_reentrant(node.name() for node in nodes if node)
         leaves = {getattr(node, "variable", None) for node in nodes}
         return [parameter for parameter in self.model.parameters() if parameter in leaves]
 
+    @property
+    def samples(self) -> int:
+        return 1 if self.batch.samples == 1 else len(self.logits)
+
     def outputs(self, likelihood: str, class_dim: int | None, logits: Tensor | None = None) -> Tensor:
         """The logits of this pass or of a repeat, with any classes last, in float32 or wider."""
-        if logits is None and self.logits._version != self._version:
+        if logits is None and version_of(self.logits) != self._version:
             raise RuntimeError(
                 "The model's outputs were changed in place before the penalty could read them."
             )
         logits = self.logits if logits is None else logits
-        return for_likelihood(logits, self.batch.samples, options_of(likelihood, class_dim))
+        return for_likelihood(logits, self.batch, options_of(likelihood, class_dim))
 
-    def layers(self, outputs: Tensor) -> list[Layer]:
-        """The recorded layers. `recording.backward` then starts from `outputs`."""
-        self.recording.layers = []
-        self.recording.finish(outputs)
-        return self.recording.layers
+    def gradients(self, outputs: Tensor, general: tuple[type[Layer], ...] = ()) -> Gradients:
+        """The ways to differentiate this pass's `outputs`. The rules in `general` are not to be used."""
+        general = (Layer,) if self.uses_batch_statistics() else general
+        return Gradients(self._recording, outputs, lambda call: issubclass(call.use.rule, general))
 
     def uses_batch_statistics(self) -> bool:
         """Whether a sample's outputs depend on the other samples."""
         norms = (module for module in self.model.modules() if isinstance(module, BatchNorm))
         return any(norm.training or norm.running_mean is None for norm in norms)
-
-    def separates_samples(self) -> bool:
-        """Whether the rows of each of `layers` are the samples, in order."""
-        with own_random_numbers(self._random_states):
-            return self.recording.separates_samples(self.batch.tensors)
 
     def without_padding(self, values: Tensor) -> Tensor:
         """`values`, shaped like the outputs, with zeros where the inputs' attention mask has them."""
@@ -132,11 +128,12 @@ class ForwardPass:
 
 
 def penalty_function(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Keeps `function` out of compiled graphs, and lets it give a plain value where gradients are off."""
+    """Checks the options, stays out of compiled graphs, and gives a plain value where gradients are off."""
 
     @torch.compiler.disable
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        kwargs.update(checked(**kwargs))
         if torch.is_grad_enabled():
             return function(*args, **kwargs)
         with torch.inference_mode(False), torch.enable_grad():

@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ebr_lightning._core.private import fused_weight_norm
+from ebr_lightning.fisher.unfused import weight_norm
+
 
 class PlainNorms(TorchFunctionMode):
     """Inside, the norms of `torch.nn.functional` have derivatives of every order."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func not in _NORMS:
-            return func(*args, **(kwargs or {}))
+            return (weight_norm if func is fused_weight_norm else func)(*args, **(kwargs or {}))
         bound = inspect.signature(func).bind(*args, **(kwargs or {}))
         bound.apply_defaults()
         given = bound.arguments

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ebr_lightning._core.checks import check_number
 from ebr_lightning.fisher import LIKELIHOODS
+from ebr_lightning.fisher.gradients import in_turn
 from ebr_lightning.geometry.passes import ForwardPass
 
 # Every backward pass keeps its graph until the loss's own.
@@ -43,7 +43,6 @@ def directions(
     """
     distribution = LIKELIHOODS[likelihood](outputs)
     if probes is not None:
-        check_count("probes", probes)
         for _ in range(probes):
             noise = random_signs(distribution.noise_shape, outputs, generator) / math.sqrt(probes)
             yield forward.without_padding(distribution.root(noise))
@@ -59,7 +58,7 @@ def directions(
         yield forward.without_padding(column * signs)
 
 
-def check_count(name: str, value: int) -> None:
-    check_number(name, value)
-    if not isinstance(value, int):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+def in_groups(forward: ForwardPass, columns: Sequence[Tensor]) -> Iterator[Tensor]:
+    """`columns` for one sample at a time, or for the smallest groups that the limit on passes allows."""
+    groups = 1 if forward.uses_batch_statistics() else min(forward.samples, MAX_EXACT_PASSES // len(columns))
+    return in_turn(columns, [slice(first, None, groups) for first in range(groups)])

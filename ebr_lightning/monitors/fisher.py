@@ -1,16 +1,17 @@
 """`FisherMonitor`: the size of the Fisher information matrix, layer by layer."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ebr_lightning._core.batches import check_has_forward, copied, default_inputs, default_targets
 from ebr_lightning._core.isolation import awaits_first_call, unwrapped
-from ebr_lightning._core.pause import paused
+from ebr_lightning.fisher.options import FisherKeywords, FisherType, StructureName
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.monitors.base import Monitor
 from ebr_lightning.monitors.history import TOTAL, Measurement
@@ -26,7 +27,8 @@ class FisherMonitor(Monitor):
         inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
             takes the first item of a tuple or list, and any other batch whole.
         targets: Maps a batch to its labels, for fisher_type="empirical". The default takes the second item.
-        **options: See `FisherOptions`.
+
+    The other options are those of `FisherInformation`, with `per_layer` on by default.
     """
 
     group = "fisher"
@@ -41,11 +43,16 @@ class FisherMonitor(Monitor):
         module: str = "",
         inputs: Callable[[Any], Any] = default_inputs,
         targets: Callable[[Any], Tensor | None] = default_targets,
-        **options: Any,
+        structure: StructureName = "kfac",
+        fisher_type: FisherType = "mc",
+        **options: Unpack[FisherKeywords],
     ) -> None:
         super().__init__(every_n_steps, on, validation_batches)
+        if not isinstance(module, str):
+            raise TypeError(f"module must be the name of a submodule, not a {type(module).__name__}.")
         self.module, self.inputs, self.targets = module, inputs, targets
-        self._metric = FisherInformation(**{"per_layer": True, **options})
+        options.setdefault("per_layer", True)
+        self._metric = FisherInformation(structure, fisher_type, **options)
         self._deferred: Callable[[], None] | None = None
 
     @property
@@ -93,5 +100,7 @@ class FisherMonitor(Monitor):
         return measurement
 
     def _update(self, trainer: Trainer, model: nn.Module, inputs: Any, targets: Tensor | None) -> None:
-        with paused(), trainer.precision_plugin.forward_context():
+        # The metric runs a float16 model in float32, so its new tensors must not default to float16.
+        is_fp16 = trainer.precision == "16-true"
+        with contextlib.nullcontext() if is_fp16 else trainer.precision_plugin.forward_context():
             self._metric.update(model, inputs, targets)

@@ -67,6 +67,42 @@ def _with_frozen(*names):
     return model
 
 
+def _bare(wiring, **shapes):
+    return Net(wiring, **{name: nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()})
+
+
+def _packed(m, x):
+    lengths = 1 + (x[:, :-1, 0] > 0).sum(1)
+    packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    outputs, hidden = m.rnn(packed)
+    return nn.utils.rnn.pad_packed_sequence(outputs, batch_first=True)[0].sum(1)[:, 1:4] + hidden.sum(0)
+
+
+def _packed_experts(m, x):
+    chosen = (x[:, 0] > 0).long()
+    hidden = torch.zeros_like(x)
+    for expert in chosen.unique():
+        hidden[chosen == expert] = nn.functional.linear(x[chosen == expert], m.up[expert])
+    return (hidden.tanh()[:, None] @ m.down[chosen])[:, 0]
+
+
+def _vision_transformer(m, x):
+    tokens = torch.cat([m.token.expand(len(x), -1, -1), x], 1) + m.positions
+    return (m.gain * tokens * tokens.square().mean(-1, keepdim=True).rsqrt()).tanh().prod(1)
+
+
+def _attention(m, x):
+    x = x.transpose(0, 1)
+    return m.attention(x[:1], x, x, need_weights=False)[0][0]
+
+
+def _shifts_in_place(m, x):
+    hidden = m.first(x)
+    hidden[:, 0] += m.head.bias
+    hidden += m.first.bias
+    return m.head(hidden.tanh().sum(1))
+
+
 # Name: the model, and one sample's shape or, for tokens, [vocabulary, length].
 # Lengths of 4, the size of a batch, make layouts ambiguous on purpose.
 CASES = {
@@ -126,6 +162,44 @@ CASES = {
         lambda: Net(_experts, **{n: nn.Linear(3, 3) for n in ("left", "right", "shared", "head")}),
         (3,),
     ),
+    "lstm": (
+        lambda: Net(
+            lambda m, x: m.rnn(x)[0][:, -1],
+            rnn=nn.LSTM(2, 3, 2, batch_first=True, bidirectional=True, proj_size=2),
+        ),
+        (4, 2),
+    ),
+    "packed gru": (lambda: Net(_packed, rnn=nn.GRU(2, 3, bidirectional=True)), (4, 2)),
+    "cross-attention": (
+        lambda: Net(_attention, attention=nn.MultiheadAttention(4, 2, add_bias_kv=True)),
+        (4, 4),
+    ),
+    "transposed": (
+        lambda: _headed(nn.ConvTranspose2d(4, 2, (2, 3), (2, 1), (0, 1), 1, 2, dilation=(1, 2)), width=50),
+        (4, 2, 2),
+    ),
+    "bare matrices": (lambda: _bare(lambda m, x: (x @ m.w + m.b).tanh() @ m.w.T, w=(3, 2), b=2), (3,)),
+    "tokens and gains": (
+        lambda: _bare(_vision_transformer, token=(1, 1, 3), positions=(4, 3), gain=3),
+        (3, 3),
+    ),
+    "packed experts": (lambda: _bare(_packed_experts, up=(2, 3, 3), down=(2, 3, 3)), (3,)),
+    "called as forward": (lambda: _two_layers(lambda m, x: m.head.forward(m.first.forward(x).tanh())), (3,)),
+    "weight as input": (lambda: _two_layers(lambda m, x: m.head(x @ m.first(m.first.weight))), (3,)),
+    "shifted in place": (lambda: _two_layers(_shifts_in_place), (2, 3)),
+    "weight norm": (
+        lambda: _headed(nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), nn.PReLU(), width=4),
+        (3,),
+    ),
+}
+# These have weights with no rule, or rows that the samples share.
+ONE_BY_ONE = {
+    "indexed positions",
+    "repeated positions",
+    "shifted in place",
+    "packed experts",
+    "weight as input",
+    "weight norm",
 }
 
 

@@ -29,25 +29,29 @@ def output_fisher(outputs, likelihood, targets=None):
     return hessian.reshape(outputs.numel(), -1)
 
 
-def dense_fisher(model, samples, likelihood="categorical", targets=None, skip=()):
+def dense_fisher(model, samples, likelihood="categorical", targets=None):
     """The matrix, and the layer of each row. `samples` is a tensor or a list of one-sample batches."""
     model = copy.deepcopy(model).double().eval()
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad and name not in skip}
     if isinstance(samples, torch.Tensor):
         samples = (samples.double() if samples.is_floating_point() else samples).split(1)
     fisher = 0
     for index, sample in enumerate(samples):
-        outputs = logits(model, sample)
-        rows = [
-            torch.autograd.grad(output, list(named.values()), retain_graph=True, materialize_grads=True)
-            for output in outputs.flatten()
-        ]
-        jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
         own_targets = None if targets is None else targets[index][None]
-        fisher = fisher + jacobian.T @ output_fisher(outputs, likelihood, own_targets) @ jacobian
-    return fisher / len(samples), [
-        name.rpartition(".")[0] for name, p in named.items() for _ in range(p.numel())
+        matrix, layers = joint_fisher(model, logits(model, sample), likelihood, own_targets)
+        fisher = fisher + matrix
+    return fisher / len(samples), layers
+
+
+def joint_fisher(model, outputs, likelihood="categorical", targets=None):
+    """The same from the outputs of one pass, in which the samples may have affected each other."""
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    rows = [
+        torch.autograd.grad(output, list(named.values()), retain_graph=True, materialize_grads=True)
+        for output in outputs.flatten()
     ]
+    jacobian = torch.stack([torch.cat([part.to_dense().flatten() for part in row]) for row in rows])
+    layers = [name.rpartition(".")[0] for name, p in named.items() for _ in range(p.numel())]
+    return jacobian.T @ output_fisher(outputs, likelihood, targets) @ jacobian / len(outputs), layers
 
 
 def norms(matrix):

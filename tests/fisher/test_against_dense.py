@@ -7,7 +7,7 @@ from torch import nn
 from ebr_lightning.fisher import layer
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
-from tests.fisher.models import CASES, Net, build
+from tests.fisher.models import CASES, ONE_BY_ONE, Net, build
 from tests.fisher.reference import assert_same, dense_fisher, expected_results
 
 
@@ -76,9 +76,8 @@ def test_any_convolution(kernel, stride, padding, dilation, channels, groups):
     assert_all_structures(model, x, *dense_fisher(model, x), fisher_type="exact")
 
 
-@pytest.mark.filterwarnings("ignore:The Fisher information leaves out")
 @pytest.mark.parametrize("body", ["recurrent", "attention"])
-def test_layers_around_one_with_no_rule(body):
+def test_a_sequence_first_body(body):
     inner = nn.GRU(4, 4) if body == "recurrent" else nn.TransformerEncoderLayer(4, 2, 3)
 
     def wiring(m, x):
@@ -88,8 +87,32 @@ def test_layers_around_one_with_no_rule(body):
     model = Net(wiring, first=nn.Linear(2, 4), inner=inner, head=nn.Linear(4, 3)).double()
     x, metric = torch.randn(3, 3, 2, dtype=torch.float64), FisherInformation("full", "exact", per_layer=True)
     metric.update(model, x)
-    assert set(metric.left_out) == {
-        name for name in model.state_dict() if "_l0" in name or "self_attn" in name
-    }
-    assert_same(metric.compute(), expected_results(*dense_fisher(model, x, skip=metric.left_out), "full"))
+    assert not metric.left_out
+    assert_same(metric.compute(), expected_results(*dense_fisher(model, x), "full"))
     assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_diagonal_of_each_parameter(case):
+    model, x = build(case)
+    metric = FisherInformation("diagonal", "exact")
+    for part in x.split([1, 3]):
+        metric.update(model, part)
+    diagonal, named = metric.diagonal(), {n: p for n, p in model.named_parameters() if p.requires_grad}
+    assert {name: each.shape for name, each in diagonal.items()} == {n: p.shape for n, p in named.items()}
+    in_order = torch.cat([diagonal[name].flatten() for name in named])
+    torch.testing.assert_close(in_order, dense_fisher(model, x)[0].diag())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_only_weights_with_no_rule_take_a_pass_for_each_sample(case):
+    (model, x), passes = build(case), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    fisher_information(model, x)
+    assert len(passes) == 1 + len(x) * (case in ONE_BY_ONE)
+
+
+@pytest.mark.parametrize("case", ["experts", "sequence first"])
+def test_more_samples_than_one_digit_of_the_codes_tells_apart(case):
+    model, x = build(case, samples=131)
+    assert_all_structures(model, x, *dense_fisher(model, x), fisher_type="exact")

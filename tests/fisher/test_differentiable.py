@@ -5,19 +5,14 @@ import math
 import pytest
 import torch
 
-from ebr_lightning.fisher import LIKELIHOODS, Recording, squared_norms
+from ebr_lightning.fisher import LIKELIHOODS
+from ebr_lightning.geometry import fisher_trace_penalty
 from tests.fisher.models import build
 from tests.fisher.reference import dense_fisher, output_fisher
 
 
 def fisher_trace(model, x, likelihood):
-    with Recording(model, len(x)) as recording:
-        outputs = model(x)
-    recording.finish(outputs)
-    passes = (
-        recording.backward(column, create_graph=True) for column in LIKELIHOODS[likelihood](outputs).columns()
-    )
-    return sum(term for gradients in passes for _, term in squared_norms(gradients)) / len(x)
+    return fisher_trace_penalty(model, x, probes=None, likelihood=likelihood)
 
 
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
@@ -35,7 +30,19 @@ def test_gradient_goes_through_the_probabilities():
     assert model.weight.grad.item() == pytest.approx(-0.09375)
 
 
-@pytest.mark.parametrize("case", ["cnn", "tied", "layer, RMS norm", "embedding", "3-D input, in-place ReLU"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "cnn",
+        "tied",
+        "layer, RMS norm",
+        "embedding",
+        "3-D input, in-place ReLU",
+        "lstm",
+        "transposed",
+        "weight norm",
+    ],
+)
 def test_gradient_of_the_trace_matches_finite_differences(case):
     model, x = build(case, samples=2)
     gradients = torch.autograd.grad(fisher_trace(model, x, "categorical"), list(model.parameters()))

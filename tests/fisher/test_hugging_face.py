@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
@@ -73,7 +74,6 @@ def test_labels_mean_what_they_do_in_the_models_own_loss():
         fisher_information(model, PADDED, labels, **options)
 
 
-@pytest.mark.filterwarnings("ignore:The Fisher information leaves out")
 def test_encoder_padding_does_not_mask_the_decoder():
     widths = {"d_model": 4, "d_kv": 2, "d_ff": 2, "num_heads": 1, "relative_attention_num_buckets": 4}
     config = T5Config(vocab_size=4, num_layers=1, decoder_start_token_id=0, **widths)
@@ -84,7 +84,24 @@ def test_encoder_padding_does_not_mask_the_decoder():
     ]
     metric = FisherInformation("trace", "exact")
     metric.update(model, {**PADDED, "labels": labels})
-    assert metric.left_out
-    assert all("layer_norm" in name for name in metric.left_out)
-    expected = dense_fisher(model, unpadded, skip=metric.left_out)[0].trace()
+    assert not metric.left_out
+    expected = dense_fisher(model, unpadded)[0].trace()
     assert_same(metric.compute(), {"trace": expected}, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Llama", {}),
+        ("Gemma", {"head_dim": 2}),
+        ("Mixtral", {"num_local_experts": 3, "experts_implementation": "eager"}),
+    ],
+)
+def test_hand_written_norms_and_packed_experts(family, options):
+    sizes = {"hidden_size": 4, "intermediate_size": 3, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = getattr(transformers, f"{family}Config")(num_hidden_layers=1, **sizes, **SIZES, **options)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).double()
+    matrix, layers = dense_fisher(model, UNPADDED)
+    for structure in ("full", "diagonal", "trace"):
+        results = fisher_information(model, PADDED, structure=structure, fisher_type="exact", per_layer=True)
+        assert_same(results, expected_results(matrix, layers, structure), rel=1e-5)  # Its norms use float32.

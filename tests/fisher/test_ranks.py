@@ -35,6 +35,15 @@ def check_on_rank(rank, store):
                 metric.update(model, x)
             assert_same(metric.compute(), expected)
 
+    metric, alone = (
+        FisherInformation("diagonal", "exact"),
+        FisherInformation("diagonal", "exact", sync_on_compute=False),
+    )
+    metric.update(model, shares["each skips a layer"][rank])
+    alone.update(model, x)
+    for _ in range(2):
+        torch.testing.assert_close(metric.diagonal(), alone.diagonal())
+
     model, x = build("mlp")
     expected = fisher_information(model, x, fisher_type="exact", per_layer=True)
     wrapped = nn.parallel.DistributedDataParallel(model)

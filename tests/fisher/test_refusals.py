@@ -14,7 +14,7 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
-def test_every_parameter_left_out_is_named_and_the_rest_is_right():
+def test_only_frozen_parameters_are_left_out():
     def wiring(m, x):
         hidden = m.normed(m.doubled(m.slope(m.frozen(m.first(x)))))
         return m.head(m.reused(hidden) @ m.reused.weight)
@@ -24,20 +24,9 @@ def test_every_parameter_left_out_is_named_and_the_rest_is_right():
     model = Net(wiring, slope=nn.PReLU(), doubled=Doubled(3, 3), normed=normed, **layers).double()
     model.frozen.requires_grad_(False)
     x, metric = torch.randn(4, 3, dtype=torch.float64), FisherInformation("full", "exact")
-    with pytest.warns(UserWarning, match=r"slope\.weight \(no rule") as caught:
-        metric.update(model, x)
     metric.update(model, x)
-    assert len(caught) == 1
-    no_rule = [
-        name for name, _ in model.named_parameters() if name.startswith(("slope", "doubled", "normed"))
-    ]
-    assert metric.left_out == {
-        "frozen.weight": "frozen",
-        "frozen.bias": "frozen",
-        "reused.weight": "used outside its layer",
-        **dict.fromkeys(no_rule, "no rule for its layer"),
-    }
-    assert_same(metric.compute(), norms(dense_fisher(model, x, skip=metric.left_out)[0]))
+    assert metric.left_out == {"frozen.weight": "frozen", "frozen.bias": "frozen"}
+    assert_same(metric.compute(), norms(dense_fisher(model, x)[0]))
 
 
 @pytest.mark.parametrize("structure", ["kfac", "full"])
@@ -68,6 +57,10 @@ def _overwrites_input(m, x):
     return x.add_(m.layer(x))
 
 
+def _reentrant(m, x):
+    return checkpoint(m.layer, m.layer(x), use_reentrant=True)
+
+
 LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
 
 
@@ -76,7 +69,7 @@ LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
     [
         (nn.Linear(3, 50_000), X, {"fisher_type": "exact"}, "49,999 backward passes.*fisher_type='mc'"),
         (LINEAR, X, {"structure": "block"}, "structure must be one of"),
-        (LINEAR, X, {"mc_samples": 0}, "mc_samples must be positive"),
+        (LINEAR, X, {"mc_samples": 0}, "mc_samples must be finite and above 0"),
         (LINEAR, X, {"sturcture": "full"}, "sturcture"),
         (LINEAR, X, {"fisher_type": "empirical"}, "needs targets"),
         (LINEAR, X, {"targets": torch.zeros(3)}, "4 samples, but targets"),
@@ -92,13 +85,15 @@ LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
         (X, X, {}, "must be the model"),
         (nn.Linear(3, 1), X, {}, "likelihood='bernoulli'"),
         (nn.Linear(3, 3).requires_grad_(False), X, {}, "No parameter"),
-        (nn.PReLU(), X, {}, "no parameter that can be measured.*weight"),
+        (Net(lambda m, x: torch.no_grad()(m.layer)(x), layer=LINEAR), X, {}, "has a gradient.*weight"),
         (nn.Sequential(LINEAR, nn.Softmax(-1)), X, {}, "returns probabilities"),
         (nn.Sequential(LINEAR, nn.Flatten(0)), X, {}, "first dimension"),
         (nn.BatchNorm1d(3, track_running_stats=False), X, {}, "batch's statistics"),
         (Net(lambda m, x: (m.layer(x), x), layer=LINEAR), X, {}, "returned tuple"),
         (Net(_overwrites_input, layer=LINEAR), X, {}, "'layer' was later changed in place"),
-        (Net(lambda m, x: m.layer(x + 0).flip(0), layer=LINEAR), X, {}, "depend on the rest of its batch"),
+        (Net(_reentrant, layer=LINEAR), X, {}, "use_reentrant=False"),
+        (LINEAR, X, {"class_dim": 0}, "class_dim cannot be 0"),
+        (LINEAR, X, {"seed": 0.5}, "seed must be an integer"),
         (LINEAR, X.T, {}, "cannot be multiplied"),
     ],
 )

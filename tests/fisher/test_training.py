@@ -132,3 +132,18 @@ def test_model_set_up_by_fabric(precision):
     expected = fisher_information(model.float(), x.float(), per_layer=True)
     wrapped = lightning.Fabric(accelerator="cpu", precision=precision).setup(model)
     assert_same(fisher_information(wrapped, x.float(), per_layer=True), expected)
+
+
+@pytest.mark.parametrize("is_autocast", [True, False])
+def test_small_layers_do_not_underflow_in_float16(is_autocast):
+    layers = [module for _ in range(16) for module in (nn.Linear(4, 4), nn.Sigmoid())]
+    model, x = nn.Sequential(*layers, nn.Linear(4, 3)).half(), torch.randn(8, 4).half()
+    options = {"structure": "trace", "fisher_type": "exact", "per_layer": True}
+    expected = fisher_information(copy.deepcopy(model).double(), x.double(), **options)
+    with torch.autocast("cpu", torch.float16, enabled=is_autocast):
+        actual = fisher_information(model.float() if is_autocast else model, x, **options)
+    assert 0 < expected["trace/0"] < 1e-20
+    assert {key: float(value / expected[key]) for key, value in actual.items()} == pytest.approx(
+        dict.fromkeys(expected, 1), rel=1e-4
+    )
+    assert model[0].weight.dtype == (torch.float32 if is_autocast else torch.float16)

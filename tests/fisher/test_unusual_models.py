@@ -10,8 +10,8 @@ from torch import nn
 from ebr_lightning.geometry import fisher_trace_penalty
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
-from tests.fisher.models import Net
-from tests.fisher.reference import assert_same, dense_fisher, expected_results
+from tests.fisher.models import Net, build
+from tests.fisher.reference import assert_same, dense_fisher, expected_results, joint_fisher
 
 
 def layers(*names):
@@ -37,7 +37,7 @@ def test_a_batch_that_is_reordered_inside(wiring, structure, samples):
     assert_same(actual, expected_results(*dense_fisher(model, x), structure))
 
 
-def test_an_adapter_in_a_replaced_forward_is_measured_and_its_host_is_named():
+def test_an_adapter_in_a_replaced_forward_is_measured_with_its_host():
     model, x = (
         Net(lambda m, x: m.head(m.host(x).tanh()), **layers("host", "head")),
         torch.randn(4, 3).double(),
@@ -45,10 +45,9 @@ def test_an_adapter_in_a_replaced_forward_is_measured_and_its_host_is_named():
     model.host.adapter = nn.Linear(3, 3).double()
     model.host.forward = types.MethodType(lambda m, x: nn.Linear.forward(m, x) + m.adapter(x), model.host)
     metric = FisherInformation("trace", "exact", per_layer=True)
-    with pytest.warns(UserWarning, match="host.weight"):
-        metric.update(model, x)
-    assert set(metric.left_out) == {"host.weight", "host.bias"}
-    assert_same(metric.compute(), expected_results(*dense_fisher(model, x, skip=metric.left_out), "trace"))
+    metric.update(model, x)
+    assert not metric.left_out
+    assert_same(metric.compute(), expected_results(*dense_fisher(model, x), "trace"))
 
 
 class Rotary(nn.Module):
@@ -90,3 +89,91 @@ def test_lazy_layers_are_refused_and_stay_lazy():
     with pytest.raises(ValueError, match="lazy layers"):
         fisher_information(model, torch.randn(4, 3))
     assert model.has_uninitialized_params()
+
+
+def test_what_one_batch_showed_of_the_rows_is_not_trusted_after_a_sort():
+    model, x = Net(sorts_and_shares, **layers("first", "second", "head")), torch.randn(4, 3).double()
+    for batch in (x[x[:, 0].argsort()], x[x[:, 0].argsort(descending=True)]):
+        actual = fisher_information(model, batch, structure="trace", fisher_type="exact")
+        assert_same(actual, {"trace": dense_fisher(model, batch)[0].trace()})
+
+
+def test_nor_is_it_while_a_zero_gate_hides_that_samples_mix():
+    def wiring(m, x):
+        hidden = m.first(x).tanh()
+        return m.head(hidden + m.gate * hidden.mean(0))
+
+    model = Net(wiring, gate=nn.Parameter(torch.zeros(1).double()), **layers("first", "head"))
+    x = torch.randn(4, 3).double()
+    for gate in (0, 1):
+        model.gate.data += gate
+        actual = fisher_information(model, x, structure="trace", fisher_type="exact")
+        assert_same(actual, {"trace": joint_fisher(model, model(x))[0].trace()})
+
+
+EDGES = torch.tensor([[0, 1, 3, 4, 6, 7], [1, 2, 4, 5, 7, 8]])
+
+
+def passes_messages(m, x, edges, graph=None):
+    hidden = m.slope(m.first(x))
+    hidden = hidden.index_add(0, edges[1], m.second(hidden[edges[0]])).tanh()
+    return m.head(hidden if graph is None else hidden.new_zeros(3, 3).index_add(0, graph, hidden))
+
+
+GRAPHS = {
+    "graphs": (passes_messages, lambda x: (x, EDGES, torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2]))),
+    "nodes": (passes_messages, lambda x: (x, EDGES)),
+    "nodes, edges in the model": (lambda m, x: passes_messages(m, x, EDGES), lambda x: (x,)),
+    "an object": (
+        lambda m, data: passes_messages(m, **vars(data)),
+        lambda x: (types.SimpleNamespace(x=x, edges=EDGES, graph=torch.arange(9) // 3),),
+    ),
+    "mixed before any weight": (lambda m, x: m.head(m.slope(m.first(x - x.mean(0)))), lambda x: (x,)),
+    "reversed outputs": (lambda m, x: m.slope(m.first(x)).flip(0), lambda x: (x,)),
+}
+
+
+@pytest.mark.parametrize("case", GRAPHS)
+@pytest.mark.parametrize("structure", ["full", "diagonal", "trace"])
+def test_inputs_that_do_not_have_one_row_a_sample(case, structure):
+    wiring, make = GRAPHS[case]
+    model = Net(wiring, slope=nn.PReLU().double(), **layers("first", "second", "head"))
+    inputs = make(torch.randn(9, 3).double())
+    actual = fisher_information(model, inputs, structure=structure, fisher_type="exact")
+    expected = expected_results(*joint_fisher(model, model(*inputs)), structure)
+    assert_same(actual, {key: expected[key] for key in actual})
+    if structure == "trace":
+        assert_same({"trace": fisher_trace_penalty(model, inputs, probes=None).detach()}, actual)
+
+
+def test_unlabelled_nodes_do_not_count_but_still_send_messages():
+    model = Net(passes_messages, slope=nn.PReLU().double(), **layers("first", "second", "head"))
+    x, targets = torch.randn(9, 3).double(), torch.tensor([-100, 1, 2] * 3)
+    losses = nn.functional.cross_entropy(model(x, EDGES), targets, reduction="none")
+    squares = [
+        g.square().sum()
+        for loss in losses
+        for g in torch.autograd.grad(loss, model.parameters(), retain_graph=True)
+    ]
+    actual = fisher_information(model, (x, EDGES), targets, structure="trace", fisher_type="empirical")
+    assert_same(actual, {"trace": sum(squares) / 6})
+
+
+def test_a_complex_parameter_counts_as_two_real_ones():
+    def filters(weight, m, x):
+        return torch.fft.irfft(torch.fft.rfft(m.first(x)) * weight, 3)
+
+    first, x, weight = layers("first"), torch.randn(4, 3).double(), torch.randn(2, 2).double()
+    as_real = Net(lambda m, x: filters(torch.view_as_complex(m.w), m, x), w=nn.Parameter(weight), **first)
+    as_complex = Net(lambda m, x: filters(m.w, m, x), w=nn.Parameter(torch.view_as_complex(weight)), **first)
+    actual = fisher_information(as_complex, x, structure="full", fisher_type="exact", per_layer=True)
+    assert_same(actual, expected_results(*dense_fisher(as_real, x), "full"))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_scripted_model():
+    model, x = build("mlp")
+    actual = fisher_information(
+        torch.jit.script(model), x, structure="diagonal", fisher_type="exact", per_layer=True
+    )
+    assert_same(actual, expected_results(*dense_fisher(model, x), "diagonal"))

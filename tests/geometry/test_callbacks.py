@@ -1,7 +1,9 @@
 """With a callback, training ends at the same weights as with a hand-written `loss + penalty`."""
 
+import copy
 import csv
 import gc
+import inspect
 import pickle
 import weakref
 
@@ -15,8 +17,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from ebr_lightning import EBRCallback, geometry
+from ebr_lightning import CenteringCallback, EBRCallback, geometry
 from tests.fisher.models import Net
+from tests.fisher.test_monitor import from_yaml
 from tests.geometry.harness import PENALTIES, Classifier, callback_for
 from tests.reference import DEVICE
 from tests.trainer.harness import (
@@ -293,7 +296,7 @@ def test_mistakes_are_named():
         fit(TwoParts(), [callback_for("trace")])
     with pytest.raises(AttributeError, match="typo"):
         fit(Classifier(), [callback_for("trace", model="typo")])
-    with pytest.raises(TypeError, match=r"PerturbationKLCallback: missing .*'spread'"):
+    with pytest.raises(TypeError, match=r"PerturbationKLCallback.* missing .*'spread'"):
         geometry.PerturbationKLCallback()
     with pytest.raises(TypeError, match="'probs'"):
         geometry.FisherTraceCallback(0.1, probs=2)
@@ -303,3 +306,51 @@ def test_mistakes_are_named():
         geometry.FisherTraceCallback(0.1, every_n_steps=0)
     with pytest.raises(RuntimeError, match="Use DDP"):
         callback_for("trace").setup(Net(None, strategy=FSDPStrategy()), Classifier(), "fit")
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("trace", "likelihood", "categorial"),
+        ("trace", "probes", 0),
+        ("kfac", "class_dim", "last"),
+        ("dropout", "rate", {"0": 1.0}),
+        ("perturbation", "spread", -1),
+        ("distillation", "teacher", "teacher.pt"),
+        ("curvature", "seed", None),
+        ("pac_bayes", "epsilon", 5),
+    ],
+)
+def test_options_are_checked_at_construction(name, option, value):
+    kind, strength, options = PENALTIES[name]
+    with pytest.raises((TypeError, ValueError), match=option):
+        kind(strength, **options | {option: value})
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_callback_takes_its_functions_options_with_the_same_defaults(name):
+    kind, _, given = PENALTIES[name]
+    parameters = inspect.signature(kind.function).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert callback_for(name).options == {
+        key: value for key, value in (defaults | given).items() if key != "generator"
+    }
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_callback_is_set_up_from_yaml(name):
+    kind, strength, options = PENALTIES[name]
+    teacher = {"class_path": "torch.nn.Linear", "init_args": {"in_features": 6, "out_features": 3}}
+    given = options | ({"teacher": teacher} if "teacher" in options else {})
+    callback = from_yaml(
+        f"ebr_lightning.geometry.{kind.__name__}", strength=strength, every_n_steps=3, **given
+    )
+    assert (callback.strength, callback.every_n_steps) == (strength, 3)
+    assert repr(callback.options) == repr(callback_for(name).options)
+
+
+def test_the_prior_is_taken_before_centering_lets_the_data_in():
+    module, callback = CallsForward(), callback_for("pac_bayes")
+    start = copy.deepcopy(module.state_dict())
+    fit(module, [CenteringCallback(), callback], max_steps=1)
+    torch.testing.assert_close(callback.prior, start, rtol=0, atol=0)

@@ -42,7 +42,20 @@ def test_an_experiment_writes_its_table_and_plot(command, rows, tmp_path, monkey
     assert next(tmp_path.glob("*.png")).stat().st_size > 1000
 
 
-def test_the_cost_benchmark_covers_both_targets(tmp_path, monkeypatch):
+def test_the_cost_benchmark_times_steps_that_really_have_each_penalty():
+    torch.manual_seed(0)
+    model, x, y = geometry_cost.mlp(), torch.randn(4, 1, 28, 28), torch.arange(4)
+    penalties = geometry_cost.penalties(geometry_cost.mlp())  # Another model is the teacher and the prior.
+    plain = geometry_cost.training_step(model, None, x, y)()
+    assert plain == torch.nn.functional.cross_entropy(model(x), y)
+    for penalty in penalties.values():
+        assert geometry_cost.training_step(model, penalty, x, y)() > plain
+
+
+def test_the_cost_benchmark_writes_a_row_for_each_model_and_penalty(tmp_path, monkeypatch):
     monkeypatch.setattr(geometry_cost, "BATCH_SIZE", 2)
-    table = run(geometry_cost, tmp_path, monkeypatch, "--rounds", "1", "--only", *geometry_cost.TARGETS)
-    assert [row["target"] for row in table] == ["", "3.0", "2.5"] * 2
+    table = run(geometry_cost, tmp_path, monkeypatch, "--rounds", "1", "--only", "perturbation_kl")
+    for plain, penalized in (table[:2], table[2:]):
+        assert (plain["penalty"], penalized["penalty"]) == ("plain", "perturbation_kl")
+        ratio = float(penalized["ms"]) / float(plain["ms"])
+        assert float(penalized["times a plain step"]) == pytest.approx(ratio, rel=0.02)

@@ -19,18 +19,6 @@ from tests.geometry.reference import (
     seeded,
 )
 
-# Layers of these do not have one row for each sample.
-MIXED = {
-    "sequence first",
-    "broadcast positions",
-    "unbatched positions",
-    "indexed positions",
-    "repeated positions",
-    "prototypes",
-    "experts",
-}
-SEPARATE = [name for name in CASES if name not in MIXED]
-
 
 def test_softmax_regression_at_zero():
     classes, x = 4, torch.randn(20, 3, dtype=torch.float64)
@@ -51,7 +39,7 @@ def test_gradient_goes_through_the_probabilities(penalty):
     assert model.weight.grad.item() == pytest.approx(-0.09375)
 
 
-@pytest.mark.parametrize("name", SEPARATE)
+@pytest.mark.parametrize("name", CASES)
 def test_exact_penalties_equal_the_metric(name):
     model, x = build(name)
     trace = fisher_information(model, x, structure="trace", fisher_type="exact")["trace"]
@@ -60,7 +48,20 @@ def test_exact_penalties_equal_the_metric(name):
     torch.testing.assert_close(kfac_norm_penalty(model, x), norm)
 
 
-@pytest.mark.parametrize("name", ["mlp", "cnn", "frozen", "tied", "layer, RMS norm", "batch norm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mlp",
+        "cnn",
+        "frozen",
+        "tied",
+        "layer, RMS norm",
+        "batch norm",
+        "cross-attention",
+        "packed experts",
+        "prototypes",
+    ],
+)
 @pytest.mark.parametrize("penalty", [fisher_trace_penalty, kfac_norm_penalty])
 def test_gradients_match_finite_differences(penalty, name):
     model, x = build(name)
@@ -115,12 +116,10 @@ def test_dead_layers_and_confident_models_have_finite_gradients(penalty):
     assert gradient(penalty(model, x), model).isfinite().all()
 
 
-def test_kfac_refuses_what_it_has_no_block_for():
-    with pytest.raises(ValueError, match=r"no block for .*in_proj_weight"):
-        kfac_norm_penalty(*attention())
-    for name in MIXED:
-        with pytest.raises(ValueError, match="fisher_trace_penalty"):
-            kfac_norm_penalty(*build(name))
+def test_past_the_limit_on_passes_weights_with_no_rule_are_estimated():
+    model, x = build("weight norm", samples=200)
+    norm = fisher_information(model, x, fisher_type="exact")["frobenius_norm"]
+    assert 0 < relative_error(kfac_norm_penalty(model, x), norm) < 0.05
 
 
 def test_dropout_on_the_inputs_of_linear_regression():

@@ -156,7 +156,7 @@ def test_a_hugging_face_model_with_dropout(name):
         (lambda m, x: geometry.fisher_trace_penalty(x, m), TypeError, "first argument"),
         (lambda m, x: geometry.fisher_trace_penalty(m, x[:0]), ValueError, "empty"),
         (lambda m, x: geometry.fisher_trace_penalty(m, x, probes=0), ValueError, "probes"),
-        (lambda m, x: geometry.fisher_trace_penalty(m, x, probes=1.5), TypeError, "whole number"),
+        (lambda m, x: geometry.fisher_trace_penalty(m, x, probes=1.5), ValueError, "whole number"),
         (lambda m, x: geometry.fisher_trace_penalty(m, x, likelihood="mse"), ValueError, "likelihood"),
         (lambda m, x: geometry.fisher_trace_penalty(m.requires_grad_(False), x), ValueError, "frozen"),
         (lambda m, x: geometry.fisher_trace_penalty(m.append(nn.Softmax(1)), x), ValueError, "probabilities"),

@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ebr_lightning.geometry import distillation_kl
+from ebr_lightning.geometry import curvature_penalty, distillation_kl
+from tests.fisher.models import build
 from tests.geometry.harness import Classifier, callback_for
+from tests.geometry.reference import assert_gradient_matches_differences, seeded
 from tests.trainer.harness import loader, make_trainer
 
 
@@ -40,3 +42,11 @@ def test_any_teacher_will_do(ship, has_statistics):
     teacher = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3, track_running_stats=has_statistics)).eval()
     expected = F.kl_div(model(x).log_softmax(1), teacher(x).softmax(1), reduction="batchmean")
     torch.testing.assert_close(distillation_kl(model, x, teacher=ship(teacher)), expected)
+
+
+def test_curvature_through_weight_norm():
+    model, x = build("weight norm")
+    options = {"iterations": 100, "tolerance": 0}
+    assert_gradient_matches_differences(
+        lambda: curvature_penalty(model, x, generator=seeded(), **options), model
+    )

@@ -1,0 +1,166 @@
+"""From a recording to each sample's gradients.
+
+Where each row of a layer belongs to one sample, one backward pass serves the whole batch, and only
+activations are differentiated. All other weights take the general path: a backward pass for each sample.
+"""
+
+import dataclasses
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from ebr_lightning.fisher.elementwise import Elementwise, by_feature
+from ebr_lightning.fisher.layer import Call, Layer, widened
+from ebr_lightning.fisher.recording import Recording
+from ebr_lightning.fisher.rows import Layout, find_owners, layout_of, shows_every_sample
+from ebr_lightning.fisher.weights import Weight, as_real, layer_of
+
+# From one backward pass: each layer, with the gradient of the output of each of its calls.
+Pass = list[tuple[Layer, list[Tensor]]]
+
+# Parts a layer's name from what tells it from others of the same module.
+NAME_SUFFIX = " @ "
+
+# Finding the rows' samples takes backward passes, so the answer is kept for graphs that cannot change it.
+_KNOWN_LAYOUTS: weakref.WeakKeyDictionary[nn.Module, dict[int, list[Layout]]] = weakref.WeakKeyDictionary()
+_MOST_KNOWN = 256
+_ROUTING_STEPS = ("Index", "Gather", "Scatter", "Sort", "Take", "Topk", "Masked", "Sparse", "Roll", "Flip")
+
+
+class Gradients:
+    """The ways to differentiate `outputs`, whose first dimension counts the samples.
+
+    Args:
+        is_general: Picks calls that are to take the general path, whatever their rows.
+    """
+
+    def __init__(
+        self, recording: Recording, outputs: Tensor, is_general: Callable[[Call], bool] = lambda call: False
+    ) -> None:
+        self.outputs, self._model = outputs, recording.model
+        self._parameters = {name: parameter for parameter, name in recording.names.items()}
+        self._calls, self._loose, steps = recording.reached(outputs)
+        self.names = self._loose.union(*map(_names, self._calls))
+        """The parameters that the outputs depend on."""
+        candidates = [call for call in self._calls if not is_general(call)]
+        layouts = dict(zip(candidates, self._layouts(candidates, steps), strict=True))
+        shared = [call for call in self._calls if layouts.get(call) is None]
+        self.mixes_samples = any(call.shape[:1] == outputs.shape[:1] for call in shared)
+        """Whether a sample's outputs seem to depend on another's inputs, as a node's on its neighbours'."""
+        self.rest = self._loose.union(*map(_names, shared))
+        """The parameters that `layers` leaves to the general path. They never share a layer with others."""
+        while (
+            more := {n for call in self._calls if _names(call) & self.rest for n in _names(call)} - self.rest
+        ):
+            self.rest |= more
+        calls = (
+            dataclasses.replace(call, layout=layout)
+            for call, layout in layouts.items()
+            if layout is not None and not _names(call) & self.rest
+        )
+        self.layers = self._grouped(calls, len(outputs))
+
+    def of_one_sample(self, names: Collection[str]) -> list[Layer]:
+        """The layers of these parameters, for directions that are zero for all samples but one."""
+        calls = [call for call in self._calls if not _names(call).isdisjoint(names)]
+        return self._grouped(calls, samples=1) + self.without_rules(self._loose.intersection(names))
+
+    def without_rules(self, names: Collection[str]) -> list[Layer]:
+        """Like `of_one_sample`, but autograd forms the gradients. Each parameter is the bias of a zero."""
+        layers: list[Layer] = []
+        for name, parameter in self._parameters.items():
+            if name in names:
+                shape = as_real(parameter.detach()).shape
+                use, weight = by_feature(None, None, parameter, len(shape)), Weight.whole(name, shape)
+                layers.append(
+                    Elementwise(name, [Call(use, {"bias": weight}, get_gradient_edge(parameter), shape)], 1)
+                )
+        return layers
+
+    def backward(self, layers: Sequence[Layer], direction: Tensor, create_graph: bool = False) -> Pass:
+        """The gradients of `<outputs, direction>`. No parameter's `.grad` is touched."""
+        found = iter(
+            self._backward([call for layer in layers for call in layer.calls], direction, create_graph)
+        )
+        return [(layer, [widened(next(found)) for _ in layer.calls]) for layer in layers]
+
+    def _backward(self, calls: list[Call], direction: Tensor, create_graph: bool = False) -> list[Tensor]:
+        edges = [call.output for call in calls]
+        found = (
+            torch.autograd.grad(self.outputs, edges, direction, True, create_graph, allow_unused=True)
+            if edges
+            else ()
+        )
+        return [
+            direction.new_zeros(call.shape) if g is None else as_real(g.to_dense()).reshape(call.shape)
+            for call, g in zip(calls, found, strict=True)
+        ]
+
+    def _layouts(self, calls: list[Call], steps: tuple[str, ...]) -> Sequence[Layout | None]:
+        samples = len(self.outputs)
+        if samples == 1 or not calls:
+            return ["by sample"] * len(calls)
+        known = _KNOWN_LAYOUTS.setdefault(self._model, {})
+        graph = hash((steps, self.outputs.shape, *((call.shape, *call.weights.values()) for call in calls)))
+        if graph in known:
+            return known[graph]
+
+        def backward(direction: Tensor) -> list[Tensor]:
+            gradients = zip(calls, self._backward(calls, direction), strict=True)
+            return [gradient.reshape(call.rows, -1) for call, gradient in gradients]
+
+        with torch.no_grad():
+            owners = find_owners(self.outputs, backward)
+        layouts = [None if each is None else layout_of(each, samples) for each in owners]
+        regular: list[Layout] = [layout for layout in layouts if isinstance(layout, str)]
+        # A weight that is still zero may hide a path that mixes the samples.
+        gates = [call.use.weight for call in calls if "weight" in call.weights]
+        if (
+            len(regular) == len(calls)
+            and not any(step.startswith(_ROUTING_STEPS) for step in steps)
+            and all(each is not None and shows_every_sample(each, samples) for each in owners)
+            and all(weight.any() for weight in (*gates, *map(self._parameters.__getitem__, self._loose)))
+        ):
+            if len(known) >= _MOST_KNOWN:
+                known.clear()
+            known[graph] = regular
+        return layouts
+
+    def _grouped(self, calls: Iterable[Call], samples: int) -> list[Layer]:
+        groups = defaultdict(list)
+        for call in calls:
+            groups[call.use.rule, *call.weights.items()].append(call)
+        owners = defaultdict(list)
+        for name, module in self._model.named_modules():
+            owners[frozenset(p for p in module.parameters(recurse=False) if p.requires_grad)].append(
+                (name, module)
+            )
+        layers = []
+        for group in groups.values():
+            rule, weights = group[0].use.rule, list(group[0].weights.values())
+            parameters = frozenset(self._parameters[weight.name] for weight in weights)
+            is_whole = all(weight == Weight.whole(weight.name, weight.parameter_shape) for weight in weights)
+            # The name keys K-FAC's factors, so it must be the same on every batch and rank, and unique.
+            own = (name for name, module in owners[parameters] if is_whole and rule.is_rule_of(module))
+            details = [rule.__name__, *(f"{w.name} {list(w.shape)} {w.strides} {w.offset}" for w in weights)]
+            layers.append(
+                rule(next(own, layer_of(weights[0].name) + NAME_SUFFIX + " ".join(details)), group, samples)
+            )
+        return layers
+
+
+def in_turn(directions: Iterable[Tensor], samples: Sequence[int | slice]) -> Iterator[Tensor]:
+    """Each direction for each of `samples` in turn, with zeros for all the others."""
+    for direction in directions:
+        for chosen in samples:
+            alone = torch.zeros_like(direction)
+            alone[chosen] = direction[chosen]
+            yield alone
+
+
+def _names(call: Call) -> set[str]:
+    return {weight.name for weight in call.weights.values()}

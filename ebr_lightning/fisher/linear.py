@@ -1,0 +1,122 @@
+"""The rules for products with a matrix, to which K-FAC applies. `layer.py` explains the shapes."""
+
+import math
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ebr_lightning.fisher.layer import Call, Layer, Use, rule_for, widened
+
+
+class Affine(Layer):
+    """A layer that multiplies each position's inputs by a matrix."""
+
+    @abstractmethod
+    def as_weight(self, matrices: Tensor) -> Tensor:
+        """(n, G, I, O) as (n, *weight.shape)."""
+
+    def weight_gradients(self, a: Tensor, g: Tensor) -> Tensor:
+        return self.as_weight(a.mT @ g)
+
+    def squares(self, role: str, g: Tensor) -> Tensor:
+        if role == "bias" or g.shape[2] > 1:
+            return super().squares(role, g)
+        a, g = self.a.transpose(0, 2), g.transpose(0, 2)
+        return self.weight_gradients(a.square(), g.square())[0]
+
+    def trace(self, role: str, g: Tensor) -> Tensor:
+        _, groups, positions, outputs = g.shape
+        inputs = math.prod(self.weights[role].shape) // (groups * outputs)
+        if role == "bias" or (positions > 1 and positions * (inputs + outputs) > inputs * outputs):
+            return super().trace(role, g)
+        # |a^T g|^2 = <a a^T, g g^T>, and these T x T matrices are smaller than a gradient.
+        return (self._input_overlaps * _overlaps(g)).sum()
+
+    @cached_property
+    def _input_overlaps(self) -> Tensor:
+        return _overlaps(self.a)
+
+
+def _overlaps(rows: Tensor) -> Tensor:
+    return rows.square().sum(-1, keepdim=True) if rows.shape[2] == 1 else rows @ rows.mT
+
+
+class Linear(Affine):
+    module_names: ClassVar[tuple[str, ...]] = ("Linear",)
+
+    def input_rows(self, call: Call) -> Tensor:
+        return self.gradient_rows(call, widened(call.use.input))
+
+    def gradient_rows(self, call: Call, gradient: Tensor) -> Tensor:
+        return gradient.reshape(call.rows, 1, 1, -1)
+
+    def as_weight(self, matrices: Tensor) -> Tensor:
+        return matrices[:, 0].mT
+
+
+class Product(Linear):
+    """`x @ weight`, as in Hugging Face's `Conv1D`."""
+
+    module_names = ("Conv1D",)
+
+    def as_weight(self, matrices: Tensor) -> Tensor:
+        return matrices[:, 0]
+
+
+@rule_for(functional.linear)
+def _linear(output: Tensor, input: Tensor, weight: Tensor, bias: Any = None, rule: Any = Linear) -> list[Use]:
+    is_dense = input.layout == torch.strided and not input.is_nested
+    fits = weight.ndim == 2 and (bias is None or bias.shape == output.shape[-1:])
+    return [Use(rule, input, weight, bias, row_dims=1)] if is_dense and fits else []
+
+
+@rule_for(torch.matmul, Tensor.matmul, torch.mm, Tensor.mm)
+def _product(output: Tensor, input: Tensor, other: Any = None, **others: Any) -> list[Use]:
+    return [] if others else _linear(output, input, other, None, Product)
+
+
+@rule_for(torch.addmm)
+def _product_and_sum(output: Tensor, *operands: Any, **others: Any) -> list[Use]:
+    return [] if others or len(operands) != 3 else _linear(output, *operands[1:], operands[0], Product)
+
+
+class Embedding(Layer):
+    """A linear layer on one-hot rows, of which `a` holds the indices."""
+
+    module_names = ("Embedding",)
+
+    def input_rows(self, call: Call) -> Tensor:
+        return call.use.input.reshape(-1, 1, 1, 1).long()
+
+    def gradient_rows(self, call: Call, gradient: Tensor) -> Tensor:
+        rows, padding = gradient.reshape(call.rows, 1, 1, -1), call.use.settings["padding_idx"]
+        return rows if padding is None else rows * (self.input_rows(call) != padding)
+
+    def weight_gradients(self, a: Tensor, g: Tensor) -> Tensor:
+        gradients = g.new_zeros(len(g), *self.weights["weight"].shape)
+        return gradients.scatter_add_(1, a.expand_as(g)[:, 0], g[:, 0])
+
+    def squares(self, role: str, g: Tensor) -> Tensor:
+        indices, rows = self._touched_rows(g)
+        return g.new_zeros(self.weights[role].shape).index_add_(0, indices, rows.square())
+
+    def trace(self, role: str, g: Tensor) -> Tensor:
+        return self._touched_rows(g)[1].square().sum()
+
+    def _touched_rows(self, g: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of each sample's gradient that are not zero, and their indices in the table."""
+        size = self.weights["weight"].shape[0]
+        offsets = size * torch.arange(self.samples, device=g.device)
+        pairs, slots = (self.a.flatten(1) + offsets[:, None]).flatten().unique(return_inverse=True)
+        return pairs % size, g.new_zeros(len(pairs), g.shape[-1]).index_add_(0, slots, g.flatten(0, 2))
+
+
+@rule_for(functional.embedding)
+def _embedding(output: Tensor, input: Tensor, weight: Tensor, **options: Any) -> list[Use]:
+    padding = options["padding_idx"]
+    options["padding_idx"] = None if padding is None else padding % len(weight)
+    return [] if options["scale_grad_by_freq"] else [Use(Embedding, input, weight, None, 1, options)]

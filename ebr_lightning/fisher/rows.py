@@ -1,0 +1,92 @@
+"""Which sample each row of a layer belongs to.
+
+Shapes cannot tell: a model may put its sequence first, sort its batch, route tokens to experts or pool nodes
+into graphs. So the same direction is backpropagated twice, the second time scaled by a code for each sample.
+A row whose gradient is scaled by exactly one code belongs to that sample.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+# The rows come sample after sample, or position after position, or (N, K) indices list each sample's rows.
+Layout = Literal["by sample", "by position"] | Tensor
+
+_NOBODY = -1
+_TOLERANCE = 1e-4
+# Smaller gradients have lost digits to underflow, and add nothing.
+_NEGLIGIBLE = 1e-30
+
+
+def by_sample(rows: Tensor, layout: Layout, samples: int) -> Tensor:
+    """(R, G, P, D) as (N, G, T, D). Samples with fewer rows than others are filled up with zeros."""
+    if isinstance(layout, Tensor):
+        grouped = torch.cat([rows, torch.zeros_like(rows[:1])])[layout]
+    elif layout == "by sample":
+        grouped = rows.unflatten(0, (samples, -1))
+    else:
+        grouped = rows.unflatten(0, (-1, samples)).transpose(0, 1)
+    return grouped.transpose(1, 2).flatten(2, 3)
+
+
+def find_owners(outputs: Tensor, backward: Callable[[Tensor], list[Tensor]]) -> list[Tensor | None]:
+    """For each (R, D) gradient that `backward` returns, each row's sample. None if samples share rows."""
+    direction = noise_like(outputs)
+    plain = backward(direction)
+    is_fp16 = any(rows.dtype == torch.float16 for rows in plain)  # It has no range to spare.
+    wide = torch.promote_types(outputs.dtype, torch.float32)
+    sizes = [rows.abs().sum(1, dtype=wide) for rows in plain]
+    signs = [rows.sign() for rows in plain]
+    del plain
+    is_live = [size.isfinite() & (size > _NEGLIGIBLE) for size in sizes]
+    owners: list[Tensor | None] = [torch.zeros_like(size, dtype=torch.long) for size in sizes]
+    # The codes are 1, -1, 2, -2, 4 and so on, which scale without rounding. Each pass finds one digit.
+    base, place = 2 if is_fp16 else 128, 1
+    while place < len(outputs):
+        digits = torch.arange(len(outputs), device=outputs.device) // place % base
+        codes = _codes(digits).to(direction).view(-1, *[1] * (outputs.ndim - 1))
+        for index, rows in enumerate(backward(direction * codes)):
+            ratio = ((rows * signs[index]).sum(1, dtype=wide) / sizes[index]).where(is_live[index], 1)
+            found = 2 * ratio.abs().log2().round().clamp(0, base // 2 - 1).long() + (ratio < 0)
+            is_exact = ((ratio / _codes(found) - 1).abs() < _TOLERANCE).all()
+            so_far = owners[index]
+            owners[index] = so_far + place * found if is_exact and so_far is not None else None
+        place *= base
+    # Rows that are not finite stay with sample 0, so that they show in the result.
+    return [
+        None
+        if found is None or found.max() >= len(outputs)
+        else found.masked_fill(size <= _NEGLIGIBLE, _NOBODY)
+        for found, size in zip(owners, sizes, strict=True)
+    ]
+
+
+def layout_of(owners: Tensor, samples: int) -> Layout:
+    """The simplest that fits. A row that gets no gradient fits anywhere."""
+    rows, is_live = torch.arange(len(owners), device=owners.device), owners != _NOBODY
+    if len(owners) % samples == 0:
+        if (owners == rows // (len(owners) // samples))[is_live].all():
+            return "by sample"
+        if (owners == rows % samples)[is_live].all():
+            return "by position"
+    owners, order = owners[is_live].sort(stable=True)
+    slots = rows[: len(owners)] - torch.searchsorted(owners, owners)
+    indices = rows.new_full((samples, int(slots.max()) + 1 if len(slots) else 1), len(rows))
+    indices[owners, slots] = rows[is_live][order]
+    return indices
+
+
+def shows_every_sample(owners: Tensor, samples: int) -> bool:
+    return len(owners[owners != _NOBODY].unique()) == samples
+
+
+def noise_like(tensor: Tensor) -> Tensor:
+    """The same every time, and the global generators are left alone."""
+    generator = torch.Generator(tensor.device).manual_seed(0)
+    return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=tensor.device)
+
+
+def _codes(digits: Tensor) -> Tensor:
+    return (1 - 2 * (digits % 2)) * torch.exp2(digits // 2)

@@ -1,0 +1,115 @@
+"""Fused functions spelled out. The rule for `F.linear` then serves attention and recurrent layers too."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ebr_lightning._core.private import fused_weight_norm
+
+# From the projections of the input and of the hidden state, and the old state, to the new state.
+Step = Callable[..., list[Tensor]]
+
+
+def _lstm(from_input: Tensor, from_hidden: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
+    write, keep, candidate, read = (from_input + from_hidden).chunk(4, -1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
+    return [read.sigmoid() * cell.tanh(), cell]
+
+
+def _gru(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> list[Tensor]:
+    width = hidden.shape[-1]
+    reset, keep = (from_input[:, :-width] + from_hidden[:, :-width]).sigmoid().chunk(2, -1)
+    candidate = (from_input[:, -width:] + reset * from_hidden[:, -width:]).tanh()
+    return [candidate + keep * (hidden - candidate)]
+
+
+def _cell(
+    step: Step,
+    input: Tensor,
+    state: Any,
+    w_input: Tensor,
+    w_hidden: Tensor,
+    b_input: Any = None,
+    b_hidden: Any = None,
+) -> Any:
+    state = [state] if isinstance(state, Tensor) else state
+    new = step(
+        functional.linear(input, w_input, b_input), functional.linear(state[0], w_hidden, b_hidden), *state
+    )
+    return new[0] if len(new) == 1 else tuple(new)
+
+
+def _network(step: Step, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """Takes the arguments of `torch.lstm`, for a packed sequence or a padded one."""
+    if isinstance(arguments[2], bool):
+        *arguments, batch_first = arguments  # type: ignore[assignment]
+        steps = input.transpose(0, 1) if batch_first else input
+        rows, *states = _packed(step, steps.flatten(0, 1), [steps.shape[1]] * len(steps), *arguments)
+        output = rows.unflatten(0, steps.shape[:2])
+        return output.transpose(0, 1) if batch_first else output, *states
+    return _packed(step, input, arguments[0].tolist(), *arguments[1:])
+
+
+def _packed(
+    step: Step,
+    rows: Tensor,
+    sizes: list[int],
+    start: Any,
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    """`rows` holds each time step in turn, and `sizes` how many sequences are still running then."""
+    start = [start] if isinstance(start, Tensor) else start
+    ends: list[list[Tensor]] = []
+    count = len(weights) // len(start[0])
+    for layer in range(layers):
+        rows, outputs = functional.dropout(rows, dropout, training) if layer else rows, []
+        for order in (1, -1)[: 1 + bidirectional]:
+            w_input, w_hidden, *rest = weights[len(ends) * count :][:count]
+            b_input, b_hidden = rest[:2] if has_biases else (None, None)
+            state, hidden = [each[len(ends)] for each in start], []
+            for from_input in functional.linear(rows, w_input, b_input).split(sizes)[::order]:
+                running = [each[: len(from_input)] for each in state]
+                new = step(from_input, functional.linear(running[0], w_hidden, b_hidden), *running)
+                if count % 2:  # An LSTM with `proj_size` has one more weight.
+                    new[0] = functional.linear(new[0], rest[-1])
+                hidden.append(new[0])
+                state = [torch.cat([now, old[len(now) :]]) for now, old in zip(new, state, strict=True)]
+            outputs.append(torch.cat(hidden[::order]))
+            ends.append(state)
+        rows = torch.cat(outputs, -1)
+    return rows, *map(torch.stack, zip(*ends, strict=True))
+
+
+def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    """PyTorch's own saves the norms as constants, so its second derivative is silently wrong."""
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
+def _without_dispatch(function: Any) -> Callable[..., Any]:
+    """A copy that runs its own body, where the original hands itself to the active `TorchFunctionMode`."""
+    names = function.__globals__ | {"has_torch_function": lambda operands: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+_STEPS: dict[str, Step] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda from_input, from_hidden, hidden: [(from_input + from_hidden).tanh()],
+    "rnn_relu": lambda from_input, from_hidden, hidden: [(from_input + from_hidden).relu()],
+}
+UNFUSED: dict[Any, Callable[..., Any]] = {
+    fused_weight_norm: weight_norm,
+    functional.multi_head_attention_forward: _without_dispatch(functional.multi_head_attention_forward),
+    **{getattr(torch, name): functools.partial(_network, step) for name, step in _STEPS.items()},
+    **{getattr(torch, f"{name}_cell"): functools.partial(_cell, step) for name, step in _STEPS.items()},
+}

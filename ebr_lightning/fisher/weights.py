@@ -1,0 +1,64 @@
+"""Which part of which parameter a tensor is: the whole, or a slice as in attention's packed projections."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from ebr_lightning._core.private import base_of
+
+
+class Weight(NamedTuple):
+    """A strided window on the flattened parameter `name`. A complex parameter counts as two real ones."""
+
+    name: str
+    parameter_shape: torch.Size
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def whole(cls, name: str, shape: torch.Size) -> Self:
+        return cls(name, shape, shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))))
+
+    @classmethod
+    def of(cls, tensor: Any, names: Mapping[Tensor, str]) -> Self | None:
+        """None unless `tensor` is one of the parameters in `names`, or a differentiable view of one."""
+        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_floating_point() or tensor.is_sparse:
+            return None
+        if tensor in names:
+            return cls.whole(names[tensor], tensor.shape)
+        base = base_of(tensor)
+        if base not in names or tensor.grad_fn is None or base.is_complex() or not base.is_contiguous():
+            return None
+        offset = tensor.storage_offset() - base.storage_offset()
+        view = cls(names[base], base.shape, tensor.shape, tensor.stride(), offset)
+        repeats_entries = tensor.numel() > view.end - offset
+        return None if repeats_entries else view
+
+    @property
+    def end(self) -> int:
+        return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    def within(self, flat: Tensor) -> Tensor:
+        """The entries that belong to this weight, of a tensor whose last dimension spans the parameter."""
+        shape, strides = (*flat.shape[:-1], *self.shape), (*flat.stride()[:-1], *self.strides)
+        return flat.as_strided(shape, strides, flat.storage_offset() + self.offset)
+
+
+def may_overlap(views: Iterable[Weight]) -> bool:
+    """Whether some of these views of one parameter might share an entry."""
+    in_order = sorted(views, key=lambda view: view.offset)
+    return any(first.end > second.offset for first, second in itertools.pairwise(in_order))
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def layer_of(name: str) -> str:
+    """The name of the module that holds a parameter."""
+    return name.rpartition(".")[0]

@@ -1,0 +1,46 @@
+"""The checks of the penalties' options, which functions make when called and callbacks when created."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ebr_lightning._core.checks import check_count, check_number
+from ebr_lightning.fisher import FisherOptions
+
+
+def checked(**options: Any) -> dict[str, Any]:
+    """The options as plain Python values. Those with nothing to check pass as they are."""
+    FisherOptions(**{name: options[name] for name in ("likelihood", "class_dim") if name in options})
+    return options | {name: _CHECKS[name](name, value) for name, value in options.items() if name in _CHECKS}
+
+
+def _probability(name: str, value: Any, allow_zero: bool = False) -> float:
+    if check_number(name, value, allow_zero) >= 1:
+        raise ValueError(f"{name} is a probability, and must be below 1, not {value}.")
+    return float(value)
+
+
+def _rates(name: str, value: Any) -> float | dict[str, float]:
+    if isinstance(value, Mapping):
+        return {layer: _probability(name, rate, allow_zero=True) for layer, rate in value.items()}
+    return _probability(name, value, allow_zero=True)
+
+
+def _module(name: str, value: Any) -> nn.Module:
+    if not isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, not a {type(value).__name__}.")
+    return value
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("iterations", "samples", "draws", "batch_size"), check_count),
+    **dict.fromkeys(("spread", "temperature", "damping"), check_number),
+    "probes": lambda name, value: None if value is None else check_count(name, value),
+    "lam": lambda name, value: None if value is None else check_number(name, value),
+    "tolerance": partial(check_number, allow_zero=True),
+    "epsilon": _probability,
+    "rate": _rates,
+    "teacher": _module,
+}
