@@ -66,7 +66,7 @@ def evidence_sums(
         z: Pre-activations, or for `evidence="radial"` the units' outputs.
         neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
         mask: True or nonzero for the rows that count. Its shape is that of the rows, or their leading axes.
-        backend: "auto" takes Triton for CUDA tensors other than float64, and PyTorch elsewhere.
+        backend: "auto" takes Numba on a CPU and Triton on CUDA, except in float64, and PyTorch elsewhere.
         evidence: The activation that follows `z`. Use "tanh" for unbounded ones too, such as ReLU.
     """
     rows = _checked_rows(z, neuron_dim, mask, backend, evidence)

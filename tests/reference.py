@@ -3,6 +3,7 @@
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BACKENDS = ["torch", "triton"] if DEVICE == "cuda" else ["torch", "numba", "triton"]
 
 EVIDENCE = {
     "tanh": torch.tanh,

@@ -23,7 +23,7 @@ class NeuronMetric(AdditiveMetric):
     Args:
         neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
         per_neuron: Whether to return each neuron's value in place of the mean.
-        backend: "auto" takes Triton for CUDA tensors other than float64, and PyTorch elsewhere.
+        backend: "auto" takes Numba on a CPU and Triton on CUDA, except in float64, and PyTorch elsewhere.
         **kwargs: See `torchmetrics.Metric`.
     """
 

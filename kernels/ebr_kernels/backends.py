@@ -1,42 +1,50 @@
 """Chooses the back end for a tensor: a module with the functions of `reference`, and `FUSE_FROM`."""
 
 import functools
+import importlib
+import warnings
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Literal
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 
 from ebr_kernels import reference
+from ebr_kernels.fused import support
+from ebr_kernels.plainness import is_plain, is_traced, why_not_plain
 from ebr_kernels.spec import Backend
 
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+Kernels = Literal["numba", "triton"]
+
+_MODULES = {"numba": "ebr_kernels.native.launch", "triton": "ebr_kernels.fused.launch"}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def backend_name(backend: Backend, tensor: Tensor) -> Literal["numba", "triton", "torch"]:
-    """Which back end will run on this tensor. An explicit one that cannot is an error."""
+    """Which back end will run on this tensor.
+
+    "auto" takes Numba on a CPU and Triton on CUDA, except in float64, and PyTorch elsewhere. Where those
+    kernels cannot run, it warns once with the cause and takes PyTorch. An explicit back end raises instead.
+    """
     # Inductor fuses the reference into the surrounding graph, which a call to our kernels would prevent.
     if backend == "torch" or torch.compiler.is_compiling():
         return "torch"
-    if backend == "auto":
-        return "triton" if tensor.is_cuda and tensor.dtype in _KERNEL_DTYPES else "torch"
-    if backend == "numba":
-        raise ValueError("The CPU kernels are not available. Use backend='auto'.")
-    if tensor.dtype not in _KERNEL_DTYPES:
-        raise TypeError(
-            f"The Triton kernels take float32, bfloat16 or float16, not {tensor.dtype}. Use backend='auto'."
-        )
-    if not tensor.is_cuda and not _triton().INTERPRETED:
-        raise ValueError(
-            f"backend='triton' needs a CUDA tensor, and this one is on {tensor.device}. Use backend='auto', "
-            "or set TRITON_INTERPRET=1 before starting Python to run the kernels in Triton's interpreter."
-        )
-    return "triton"
+    if backend != "auto":
+        _insist(backend, tensor)
+        return backend
+    if tensor.dtype not in _DTYPES or not (tensor.is_cpu or tensor.is_cuda):
+        return "torch"
+    kernels: Kernels = "numba" if tensor.is_cpu else "triton"
+    cause = _obstacle(kernels, tensor)
+    if cause is not None:
+        _warn_once(kernels, cause)
+    return kernels if cause is None else "torch"
 
 
 def select(backend: Backend, tensor: Tensor) -> ModuleType:
-    return reference if backend_name(backend, tensor) == "torch" else _triton()
+    name = backend_name(backend, tensor)
+    return reference if name == "torch" else _module(name)
 
 
 def worth_fusing(tensor: Tensor) -> bool:
@@ -44,17 +52,68 @@ def worth_fusing(tensor: Tensor) -> bool:
     return tensor.numel() >= select("auto", tensor).FUSE_FROM
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is neither a subclass nor a wrapper of `torch.func`, so its pointer holds its values."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_functorch_wrapped_tensor(tensor)
+def all_take_numba(backend: Backend, tensors: Sequence[Tensor]) -> bool:
+    """Whether there are tensors and `backend_name` is "numba" for each, but quicker to ask."""
+    if not tensors or backend_name(backend, tensors[0]) != "numba":
+        return False
+    dtypes = _module("numba").DTYPES
+    return all(tensor.is_cpu and tensor.dtype in dtypes and is_plain(tensor) for tensor in tensors[1:])
+
+
+def _insist(kernels: Kernels, tensor: Tensor) -> None:
+    if kernels not in _MODULES:
+        raise ValueError(f"backend must be 'auto', 'numba', 'triton' or 'torch', not {kernels!r}.")
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(
+            f"The {kernels.title()} kernels take float32, bfloat16 or float16, not {tensor.dtype}. "
+            "Use backend='auto'."
+        )
+    if kernels == "numba" and not tensor.is_cpu:
+        raise ValueError(
+            f"backend='numba' needs a CPU tensor, and this one is on {tensor.device}. Use backend='auto'."
+        )
+    if kernels == "triton" and not tensor.is_cuda and not _module(kernels).INTERPRETED:
+        raise ValueError(
+            f"backend='triton' needs a CUDA tensor, and this one is on {tensor.device}. Use backend='auto', "
+            "or set TRITON_INTERPRET=1 before starting Python to run the kernels in Triton's interpreter."
+        )
+    if cause := _obstacle(kernels, tensor):
+        raise RuntimeError(
+            f"backend={kernels!r} cannot run, as {cause}. Use backend='auto' or backend='torch'."
+        )
+
+
+def _obstacle(kernels: Kernels, tensor: Tensor) -> str | None:
+    if is_traced() or not is_plain(tensor):
+        return why_not_plain(tensor)
+    if kernels == "numba":
+        return _numba_obstacle(tensor.dtype)
+    return support.obstacle(tensor.get_device()) if tensor.is_cuda else None
 
 
 @functools.cache
-def _triton() -> ModuleType:
+def _numba_obstacle(dtype: torch.dtype) -> str | None:
     try:
-        from ebr_kernels.fused import launch
+        dtypes = _module("numba").DTYPES
+    except (ImportError, OSError) as error:
+        return f"Numba could not be loaded ({error.__cause__ or error})"
+    return None if dtype in dtypes else f"this CPU has no instructions for {dtype}"
+
+
+@functools.cache
+def _module(kernels: Kernels) -> ModuleType:
+    try:
+        return importlib.import_module(_MODULES[kernels])
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            "The fused kernels need Triton, which could not be imported. Install it, or pass backend='torch'."
+            f"{kernels.title()} could not be imported. Install it, or pass backend='torch'."
         ) from error
-    return launch
+
+
+@functools.cache
+def _warn_once(kernels: Kernels, cause: str) -> None:
+    warnings.warn(
+        f"The {kernels.title()} kernels cannot run, as {cause}. Plain PyTorch takes their place, and is "
+        "slower. Pass backend='torch' to choose it without this warning.",
+        stacklevel=2,
+    )

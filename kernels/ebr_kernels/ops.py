@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ebr_kernels import reference
 from ebr_kernels.backends import select
+from ebr_kernels.plainness import is_plain, is_transformed
 from ebr_kernels.spec import Activation, Backend, Job, Squash
 
 
@@ -28,6 +29,8 @@ def activate_with_sums(
 
 
 def _apply(z: Tensor, mask: Tensor | None, job: Job, backend: Backend) -> tuple[Tensor, Tensor]:
+    if is_transformed():  # torch.func can only follow plain operations
+        return select(backend, z).forward(z, job.broadcast(mask), job)
     return _Sums.apply(z, job.broadcast(mask), job, backend)
 
 
@@ -43,5 +46,10 @@ class _Sums(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor | None, grad_sums: Tensor) -> tuple[Tensor, None, None, None]:
         (saved,) = ctx.saved_tensors
-        implementation = reference if torch.is_grad_enabled() else select(ctx.backend, saved)
+        # With create_graph=True, autograd has to follow the backward pass too.
+        needs_reference = torch.compiler.is_compiling() or torch.is_grad_enabled()
+        needs_reference = (
+            needs_reference or not is_plain(grad_sums) or not (grad_y is None or is_plain(grad_y))
+        )
+        implementation = reference if needs_reference else select(ctx.backend, saved)
         return implementation.backward(saved, ctx.mask, grad_y, grad_sums, ctx.job), None, None, None

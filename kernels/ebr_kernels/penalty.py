@@ -1,11 +1,14 @@
 """The penalty of a whole step, as one autograd node."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ebr_kernels.backends import all_take_numba
+from ebr_kernels.plainness import is_transformed
 from ebr_kernels.pool import Pool
 from ebr_kernels.side_by_side import SideBySide
 from ebr_kernels.spec import Backend
@@ -19,7 +22,6 @@ class _Request(NamedTuple):
     scale: float
     all_reduce: AllReduce | None
     backend: Backend
-    like: Tensor | None
 
 
 def pooled_penalty(
@@ -48,17 +50,28 @@ def pooled_penalty(
         value, shortfall = pooled_penalty(pool, tensors, masks, 1.0, all_reduce, backend, like)
         return value * scale.to(scale.device if scale.is_cpu else value.device, value.dtype), shortfall
     masks = [None] * len(tensors) if masks is None else masks
-    return _Penalty.apply(_Request(pool, masks, scale, all_reduce, backend, like), *tensors)
+    if len(masks) != len(tensors):
+        raise ValueError(f"Give a mask or None for each of the {len(tensors)} tensors, not {len(masks)}.")
+    if tensors and not is_transformed():
+        return _Penalty.apply(_Request(pool, masks, scale, all_reduce, backend), *tensors)
+    # There is nothing to differentiate, or torch.func will, and it can only follow plain operations.
+    like = tensors[-1] if tensors else torch.empty(0) if like is None else like
+    step = SideBySide(pool, tensors, masks, backend, like)
+    sums = step.sums(tensors)[0]
+    value, shortfall, _ = step.penalty(_following(sums, *_reduced(sums, all_reduce)), scale)
+    return value, shortfall.detach()
 
 
 class _Penalty(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: _Request, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        pool, masks, scale, all_reduce, backend, like = request
-        like = tensors[-1] if tensors else torch.empty(0) if like is None else like
-        step = SideBySide(pool, tensors, masks, backend, like)
+        pool, masks, scale, all_reduce, backend = request
+        if all_take_numba(backend, tensors):
+            step: Any = _in_one_call()(pool, masks)
+        else:
+            step = SideBySide(pool, tensors, masks, backend, tensors[-1])
         sums, kept = step.sums(tensors)
-        total, factor = (sums, 1) if all_reduce is None else all_reduce(sums.detach())
+        total, factor = _reduced(sums, all_reduce)
         value, shortfall, gradient = step.penalty(total, scale)
         ctx.save_for_backward(total, gradient, *tensors, *kept)
         ctx.step, ctx.masks, ctx.scale, ctx.factor = step, masks, scale, factor
@@ -70,8 +83,32 @@ class _Penalty(torch.autograd.Function):
         total, gradient, *saved = ctx.saved_tensors
         step, count = ctx.step, len(ctx.masks)
         tensors, kept = saved[:count], saved[count:]
-        if torch.is_grad_enabled():  # create_graph=True: do it all again, in operations that autograd follows
+        # With create_graph=True autograd has to follow this pass too, so it starts again in plain operations.
+        if torch.is_grad_enabled() or not step.can_differentiate(tensors, grad):
             step = SideBySide(step.pool, tensors, ctx.masks, "torch", tensors[-1])
             sums, kept = step.sums(tensors)
-            gradient = step.penalty(total.detach() + (sums - sums.detach()) * ctx.factor, ctx.scale)[2]
-        return None, *step.gradients(kept, gradient, grad if ctx.factor == 1 else grad * ctx.factor)
+            gradient = step.penalty(_following(sums, total, ctx.factor), ctx.scale)[2]
+        return None, *step.gradients(
+            tensors, kept, gradient * (grad if ctx.factor == 1 else grad * ctx.factor)
+        )
+
+
+@functools.cache
+def _in_one_call() -> type:
+    from ebr_kernels.native.one_call import InOneCall  # imports Numba
+
+    return InOneCall
+
+
+def _reduced(sums: Tensor, all_reduce: AllReduce | None) -> tuple[Tensor, float]:
+    if all_reduce is None:
+        return sums, 1
+    total, factor = all_reduce(sums.detach())
+    if total.shape != sums.shape:
+        raise ValueError(f"all_reduce took sums of shape {tuple(sums.shape)}, and gave {tuple(total.shape)}.")
+    return total.to(sums), factor
+
+
+def _following(local: Tensor, total: Tensor, factor: float) -> Tensor:
+    """The values of `total`, with `factor` times the gradient of `local`."""
+    return total.detach() + (local - local.detach()) * factor

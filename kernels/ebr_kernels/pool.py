@@ -63,6 +63,8 @@ class Pool:
             raise ValueError(f"The pool has {len(self.parts)} parts, but {len(tensors)} tensors were given.")
         for (layer, neuron_dim, squash), tensor in zip(self.parts, tensors, strict=True):
             width = self.widths[layer]
+            if squash is None and tensor.element_size() < 4:
+                raise TypeError(f"The sums of layer {layer} must be float32 or wider, not {tensor.dtype}.")
             if tensor.shape != (3, width) if squash is None else tensor.shape[neuron_dim] != width:
                 raise ValueError(
                     f"Layer {layer} has {width} neurons, but its part has shape {tuple(tensor.shape)}."

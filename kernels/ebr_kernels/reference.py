@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ebr_kernels import maths
+from ebr_kernels.plainness import is_transformed
 from ebr_kernels.spec import Job
 
 FUSE_FROM = 2**16
@@ -20,8 +21,11 @@ def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Te
     if job.activation is not None:
         y = maths.activate(x, job.activation.parameter, job.activation.name)
     evidence = _evidence(y if y is not None and job.saves_output else x, mask, job)
-    sums = torch.stack([*_side_sums(evidence, job), _rows(evidence, mask, job, evidence.dtype)])
-    return None if y is None else y.to(z.dtype), sums
+    rows = _rows(evidence, mask, job, evidence.dtype)
+    if is_transformed():  # `backward` will not run, so revival needs a path: a zero with a slope of 1
+        finite = _masked(x, mask).nan_to_num()
+        rows = rows + (finite - finite.detach()).sum(_row_dims(x, job))
+    return None if y is None else y.to(z.dtype), torch.stack([*_side_sums(evidence, job), rows])
 
 
 def backward(
@@ -32,8 +36,7 @@ def backward(
     shape = [-1 if dim == job.neuron_dim else 1 for dim in range(saved.ndim)]
     positive, negative, push = grad_sums.reshape(3, *shape).unbind()
     grad = maths.row_gradient(_evidence(x, mask, job), positive * gain, negative * -gain, push, curve)
-    if mask is not None:
-        grad = torch.where(mask, grad, 0.0)
+    grad = _masked(grad, mask)
     if job.activation is not None and grad_y is not None:
         name, parameter = job.activation
         grad = grad + maths.through_activation(_widened(grad_y), x, parameter, name)
@@ -49,6 +52,8 @@ def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, 
     value, shortfall, seen, *slopes, push = maths.neuron_penalty(
         positive, negative, rows.detach(), *rules.unbind()
     )
+    if is_transformed():
+        value = value + push.detach() * (rows - rows.detach())
     gradient = torch.stack([*slopes, push.detach()]) * scale
     return value.sum() * scale, shortfall.sum() / seen.sum(dtype=sums.dtype).clamp_min(1), gradient
 
@@ -64,8 +69,12 @@ def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) ->
 
 def _evidence(saved: Tensor, mask: Tensor | None, job: Job) -> Tensor:
     curve, gain, center = job.squash
-    evidence = maths.evidence_of(saved, gain, center, curve, job.activation_name)
-    return evidence if mask is None else torch.where(mask, evidence, 0.0)
+    # Masked before the curve too, or autograd would multiply the NaN in a masked row by 0.
+    return _masked(maths.evidence_of(_masked(saved, mask), gain, center, curve, job.activation_name), mask)
+
+
+def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else torch.where(mask, x, 0.0)
 
 
 def _side_sums(evidence: Tensor, job: Job) -> list[Tensor]:

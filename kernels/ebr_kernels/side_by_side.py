@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ebr_kernels.backends import is_plain, select
+from ebr_kernels.backends import select
+from ebr_kernels.plainness import is_plain, is_traced
 from ebr_kernels.pool import Pool
 from ebr_kernels.spec import Backend, Job
 
@@ -53,7 +54,7 @@ class SideBySide:
     ) -> None:
         self.pool, self.backend = pool, backend
         self.dtype, self.device = torch.promote_types(like.dtype, torch.float32), like.device
-        self._is_traced = torch.compiler.is_compiling() or not is_plain(like)
+        self._is_traced = is_traced() or not is_plain(like)
         # Parts can share a group only if they share a mask, so each mask stands for the first that has it.
         mask_ids = [None if mask is None else [m is mask for m in masks].index(True) for mask in masks]
         key = self.device, *mask_ids, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
@@ -78,9 +79,15 @@ class SideBySide:
         rules = self._once((sums.dtype, sums.device), Pool.rule_table, sums.dtype, sums.device)
         return self._select(sums).penalty(sums, rules, scale)
 
-    def gradients(self, joined: Sequence[Tensor], gradient: Tensor, grad: Tensor) -> list[Tensor]:
-        """Each part's gradient, where that of the pool's sums is `gradient * grad`."""
-        layout, gradient = self._layout, gradient * grad
+    def can_differentiate(self, tensors: Sequence[Tensor], grad: Tensor) -> bool:
+        """Whether `gradients` can take what autograd hands over, which may be batched, for one."""
+        return self._is_traced or is_plain(grad)
+
+    def gradients(
+        self, tensors: Sequence[Tensor], joined: Sequence[Tensor], gradient: Tensor
+    ) -> list[Tensor]:
+        """Each part's gradient, from that of the pool's sums."""
+        layout = self._layout
         if layout.neurons is not None:
             gradient = gradient[:, layout.neurons]
         found: dict[int, Tensor] = {}
@@ -92,7 +99,7 @@ class SideBySide:
             if job is not None:
                 block = self._select(z).backward(z, mask, None, block, job)
             found.update(zip(parts, _split(block, widths, 1 if job is None else job.neuron_dim), strict=True))
-        return [found[part] for part in range(len(found))]
+        return [found[part] for part in range(len(tensors))]
 
     def _select(self, tensor: Tensor) -> ModuleType:
         return select(self.backend, tensor)

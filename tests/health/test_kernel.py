@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ebr_kernels import Squash
 from ebr_kernels.statistics import neuron_statistics
-from tests.reference import DEVICE
+from tests.reference import BACKENDS, DEVICE
 
 CURVES = {
     "tanh": torch.tanh,
@@ -17,7 +17,7 @@ CURVES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @settings(max_examples=40)
 @given(
     shape=st.lists(st.sampled_from([1, 3, 8, 13]), min_size=1, max_size=3),
@@ -43,7 +43,7 @@ def test_any_shape_and_stride_matches_float64(backend, shape, batch, dim, layout
     torch.testing.assert_close(actual, torch.stack(expected).sum(1), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_many_rows_keep_tiny_signs_and_nan(backend):
     x = torch.full((5000, 4), 2.0, device=DEVICE)
     x[4321, 1], x[17, 2], x[4999, 3] = -1e-20, math.nan, -math.inf

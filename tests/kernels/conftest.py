@@ -1,7 +1,9 @@
 import pytest
 
+from tests.reference import BACKENDS
 
-@pytest.fixture(params=["torch", "triton"], scope="session")
+
+@pytest.fixture(params=BACKENDS, scope="session")
 def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")

@@ -78,6 +78,15 @@ def test_gradient_of_loss_plus_penalty(activation, dtype, shape, dim, masked, ba
 
 
 @each_activation
+def test_kinks_extremes_and_nan_behave_as_in_pytorch(activation, backend):
+    sizes = torch.tensor([0, 1, 3, 6, 25, 100, 1e4, 1e12, torch.nan], device=DEVICE)
+    z = torch.stack([sizes, -sizes]).requires_grad_()
+    ours, theirs = activate_with_sums(z, 1, activation, backend=backend)[0], ACTIVATIONS[activation](z)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), z)[0][:, :-1] for y in (ours, theirs)))
+
+
+@each_activation
 def test_differentiating_twice(activation, backend):
     z = torch.randn(20, 5, device=DEVICE, requires_grad=True)
     # PyTorch cannot differentiate its own hardsigmoid twice.
@@ -120,8 +129,9 @@ def test_saves_one_tensor_that_already_exists(activation, backend):
     assert saved == [(y if activation.name in ("tanh", "sigmoid") else z).data_ptr()]
 
 
-def test_tensors_larger_than_one_cache_piece():
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_many_rows(backend):
     z = torch.randn(4100, 80, device=DEVICE, requires_grad=True)
     gelu = Activation("gelu")
-    pairs = (fused(z, gelu, "torch"), unfused(z, gelu))
+    pairs = (fused(z, gelu, backend), unfused(z, gelu))
     assert_near(*(torch.autograd.grad(y.square().mean() + penalty, z)[0] for y, penalty in pairs))

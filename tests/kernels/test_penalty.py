@@ -85,8 +85,9 @@ def test_any_shape_and_strides(data, backend):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_tensors_larger_than_one_cache_piece(masked):
-    check(lopsided(4100, 80), "torch", mask=torch.rand(4100, device=DEVICE) < 0.5 if masked else None)
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_many_rows(masked, backend):
+    check(lopsided(4100, 80), backend, mask=torch.rand(4100, device=DEVICE) < 0.5 if masked else None)
 
 
 def test_sums_and_their_gradients(backend):
@@ -161,6 +162,8 @@ def test_threshold_rules(rule, threshold):
         (torch.ones(4, 2), {"backend": "cuda"}, "backend must be"),
         (torch.ones(4, 2), {"evidence": "relu"}, "evidence must be"),
         (torch.ones(4, 2).double(), {"backend": "triton"}, "not torch.float64"),
+        (torch.ones(4, 2).double(), {"backend": "numba"}, "not torch.float64"),
+        (torch.ones(4, 2, device="meta"), {"backend": "numba"}, "needs a CPU tensor"),
     ],
 )
 def test_bad_input_names_the_cause(z, options, message):

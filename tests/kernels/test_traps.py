@@ -60,6 +60,15 @@ def test_nan_in_gives_nan_out(mode, evidence, backend):
     assert activate_with_sums(z, 1, Activation("relu"), backend=backend)[0][3, 1].isnan()
 
 
+def test_infinite_pre_activations_are_full_evidence(backend):
+    z = torch.randn(20, 4, device=DEVICE)
+    z[3, 1], z[5, 2] = torch.inf, -torch.inf
+    actual = value_and_gradient(evidence_penalty, z, backend=backend, **OPTIONS)
+    expected = value_and_gradient(reference_penalty, z.clamp(-50, 50), **OPTIONS)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_near(ours, theirs)
+
+
 def test_masked_rows_may_hold_anything(backend):
     z = torch.randn(20, 4, device=DEVICE)
     z[3], z[4] = torch.nan, torch.inf

@@ -1,0 +1,53 @@
+"""Compiles each function of `loops` on first use, through Numba's cache on disk."""
+
+import functools
+import hashlib
+import inspect
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+
+from ebr_kernels.native import loops, strips
+from ebr_kernels.native.intrinsics import emitted
+from ebr_kernels.native.records import Variant
+from ebr_kernels.native.vectors import FEATURES, TRIPLE
+
+
+@functools.cache
+def compiled(function: Callable[..., None]) -> Any:
+    """A C function: `.ctypes` calls it without the GIL, and `.address` is for other compiled code."""
+    return _compile(function, function.__name__)
+
+
+@functools.cache
+def kernel(variant: Variant) -> Any:
+    stage = strips.backward if variant.stage == "backward" else strips.forward
+    strip = emitted(lambda *arguments: stage(strips.Strip(variant, *arguments)))
+    return _compile(loops.walk, "_".join(map(str, variant)).replace("torch.", ""), strip=strip)
+
+
+def _compile(function: Callable[..., None], name: str, **names: object) -> Any:
+    # Numba files its cache by name, and watches only the function's own source file. With all that the code
+    # depends on in the name, no entry is ever stale, and processes that compile at once share no index.
+    copy = FunctionType(function.__code__, {**function.__globals__, **names})
+    copy.__qualname__ = f"{name}_{_fingerprint()}"
+    parameters = inspect.signature(function).parameters.values()
+    signature = numba.void(
+        *(numba.float64 if each.annotation is float else numba.int64 for each in parameters)
+    )
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(copy)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # no writable folder, or a damaged file
+        return numba.cfunc(signature, error_model="numpy")(copy)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    here = Path(__file__).parent
+    sources = [here.parent / "maths.py", here.parent / "spec.py", *sorted(here.glob("*.py"))]
+    target = f"{TRIPLE} {FEATURES}".encode()
+    return hashlib.sha256(b"".join([target, *map(Path.read_bytes, sources)])).hexdigest()[:12]

@@ -1,0 +1,66 @@
+"""Describes a strided tensor to the kernels as [outer, neurons, inner], in the order of memory."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebr_kernels.plainness import is_plain
+
+
+class Layout(NamedTuple):
+    outer: int
+    neurons: int
+    inner: int
+    outer_stride: int
+    neuron_stride: int
+    order: tuple[int, ...]
+    """The axes, from the largest stride to the smallest."""
+    dense_strides: tuple[int, ...]
+    """Of a tensor in the same order that has no gaps, as PyTorch's activations would return."""
+
+
+def walkable(tensor: Tensor, neuron_dim: int) -> tuple[Tensor, Layout]:
+    """The tensor and its layout, or a dense copy if it has gaps that two strides cannot describe."""
+    layout = layout_of(tensor.shape, tensor.stride(), neuron_dim)
+    return (tensor, layout) if layout else walkable(tensor.clone(), neuron_dim)
+
+
+def dense_like(tensor: Tensor, layout: Layout) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, layout.dense_strides)
+
+
+def flat_mask(mask: Tensor, layout: Layout) -> Tensor:
+    """The mask as [outer, inner]."""
+    if (
+        not (mask.is_cpu and is_plain(mask))
+        or mask.dtype != torch.bool
+        or mask.numel() != layout.outer * layout.inner
+    ):
+        raise ValueError(
+            f"The mask must be a plain CPU tensor of {layout.outer * layout.inner} booleans, one a row."
+        )
+    return mask.permute(layout.order).contiguous()
+
+
+@functools.lru_cache(maxsize=4096)
+def layout_of(shape: Sequence[int], strides: Sequence[int], neuron_dim: int) -> Layout | None:
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    dense = [math.prod(shape[each] for each in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+    at, neurons = order.index(neuron_dim), shape[neuron_dim]
+    outer_dims, inner_dims = (
+        [dim for dim in dims if shape[dim] != 1] for dims in (order[:at], order[at + 1 :])
+    )
+    outer, inner = (math.prod(shape[dim] for dim in dims) for dims in (outer_dims, inner_dims))
+    line = inner_dims or [neuron_dim] * (neurons > 1)
+    is_walkable = all(strides[dim] == dense[dim] for dim in line) and all(
+        strides[a] == strides[b] * shape[b] for a, b in itertools.pairwise(outer_dims)
+    )
+    if not is_walkable and 0 not in shape:
+        return None
+    outer_stride = strides[outer_dims[-1]] if outer_dims else 0
+    return Layout(outer, neurons, inner, outer_stride, strides[neuron_dim], tuple(order), tuple(dense))

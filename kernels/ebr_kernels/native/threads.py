@@ -1,0 +1,49 @@
+"""Runs compiled code on PyTorch's own threads.
+
+Those spin for a while after each of PyTorch's operations, so a second pool would compete with them for cores.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ebr_kernels.native import loops
+from ebr_kernels.native.compiler import compiled
+
+_ELEMENTS_A_THREAD = 2**15
+
+_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+_is_forked = False
+
+
+def _find_parallel_for() -> Callable[..., int]:
+    """`at::parallel_for`, from PyTorch's stable C interface. Its library is loaded already."""
+    bundled = Path(torch.__file__).parent / "lib" / _LIBRARY
+    library = ctypes.CDLL(str(bundled) if bundled.exists() else _LIBRARY)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
+    return signature(("torch_parallel_for", library))
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+_parallel_for = _find_parallel_for()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def shares_for(elements: int) -> int:
+    """How many threads to use. A forked child would wait for ever for the OpenMP threads of its parent."""
+    return 1 if _is_forked else max(min(torch.get_num_threads(), elements // _ELEMENTS_A_THREAD), 1)
+
+
+def run(call: bytes, shares: int) -> None:
+    """Runs a packed `Call`. With one share, PyTorch stays on this thread."""
+    if _parallel_for(0, shares, 1, compiled(loops.work).address, call):
+        raise RuntimeError("PyTorch's thread pool could not run the CPU kernel.")

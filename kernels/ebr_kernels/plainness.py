@@ -1,0 +1,36 @@
+"""Whether a kernel may read a tensor through its pointer, behind PyTorch's back."""
+
+import torch
+from torch import Tensor, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
+
+_TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values. Autograd's own zeros, for one, have no memory."""
+    return (
+        (type(tensor) is Tensor or type(tensor) is nn.Parameter)
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_neg() or tensor._is_zerotensor() or is_functorch_wrapped_tensor(tensor))
+    )
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside a transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_traced() -> bool:
+    """Whether something has to see every operation, and may stand in for the tensors that we allocate."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
+def why_not_plain(tensor: Tensor) -> str:
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return f"{type(tensor).__name__} is a tensor subclass"
+    if is_transformed():
+        return "a torch.func transform is running"
+    return "PyTorch is tracing" if is_traced() else "a tensor's memory does not hold its values"
