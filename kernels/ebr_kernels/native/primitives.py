@@ -6,11 +6,20 @@ The coefficients are minimax fits of the relative error, from the lowest power u
 import math
 from collections.abc import Sequence
 
-from ebr_kernels.native.vectors import FLOAT, INT, LANES, Value, where
+from ebr_kernels.native.vectors import DOUBLE, FLOAT, INT, LANES, Value, where
 
-# tanh(x) / x, as a ratio of polynomials in x^2, for |x| up to 9. From there on tanh rounds to 1.
+# tanh(x) / x, as a ratio of polynomials in x^2, for |x| up to 9. From about there, tanh rounds to 1.
 _TANH_ABOVE = 1, 0.133839801, 0.00349899568, 2.06612549e-05, 1.34198119e-08
 _TANH_BELOW = 1, 0.46717301, 0.0258902051, 0.000329103757, 7.80472533e-07
+# The same in float64, up to 9.1.
+_PRECISE_ABOVE = (
+    1, 0.145530150906144, 0.00505618462000021, 6.10921255383355e-05,
+    2.71332058123238e-07, 3.69686694157871e-10, 6.85137881489787e-14,
+)  # fmt: skip
+_PRECISE_BELOW = (
+    1, 0.478863484239131, 0.031344012700635, 0.000628885761187299,
+    4.63582365296833e-06, 1.18979108197944e-08, 7.28203002797614e-12,
+)  # fmt: skip
 # (expm1(r) - r) / r^2, for |r| up to log(2) / 2.
 _EXPM1 = 0.49999997, 0.166665435, 0.0416672006, 0.00836652145, 0.00138825283
 # normal_cdf(-x) exp(x^2 / 2) / t, in t = 1 / (1 + x / 4), for x from 0.
@@ -41,6 +50,14 @@ def tanh(x: Value) -> Value:
     square = at_most(x * x, 81.0)
     return at_least(
         at_most(x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW), 1.0), -1.0
+    )
+
+
+def precise_tanh(x: Value) -> Value:
+    """Correctly rounded for almost all `x`, as PyTorch's is. Near 1, `1 - tanh(x)^2` magnifies any error."""
+    x = at_least(at_most(x, 9.1), -9.1).cast("fpext", DOUBLE)
+    return (x * _polynomial(x * x, _PRECISE_ABOVE) / _polynomial(x * x, _PRECISE_BELOW)).cast(
+        "fptrunc", FLOAT
     )
 
 

@@ -5,6 +5,7 @@ coefficients, stay in registers: a few rows of `LANES` neurons, or a stretch of 
 """
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ from ebr_kernels.native.vectors import (
 from ebr_kernels.spec import Rule
 
 maths = bind(ops)
+# A float32 activation goes on into the model, so it gets the better tanh.
+precise_maths = bind(SimpleNamespace(**{**vars(ops), "tanh": ops.precise_tanh}))
 
 _AHEAD = 1024  # elements between the one in use and the one being fetched
 
@@ -137,11 +140,12 @@ class Strip:
 def forward(strip: Strip) -> None:
     """Writes the activation, if there is one, and adds to the sums. The statistics have one sum more."""
     variant = strip.variant
+    activate = (precise_maths if variant.dtype == torch.float32 else maths).activate
     positive, negative, rows, beyond = (Accumulator(strip.builder) for _ in range(4))
     for place in strip.places():
         saved = strip.source.load(place.source, place.lanes)
         if variant.activation != "none":
-            y = maths.activate(saved, strip.parameter, variant.activation)
+            y = activate(saved, strip.parameter, variant.activation)
             strip.out.store(place.dense, y, place.lanes)
             saved = y if variant.saves_output else saved
         evidence = strip.counted(place, strip.evidence(saved))
