@@ -31,7 +31,8 @@ X = dataset().tensors[0]
 class Noisy(SickNet):
     def build(self):
         super().build()
-        self.head = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.3), self.head)
+        # Saturated units hardly vary, so with the default eps this would magnify rounding 300 times.
+        self.head = nn.Sequential(nn.BatchNorm1d(6, eps=0.1), nn.Dropout(0.3), self.head)
 
 
 class Checkpointed(SickNet):
