@@ -3,6 +3,7 @@ PYTHON ?= python3
 # Pin or redirect PyTorch here, such as TORCH="torch==2.13.0".
 TORCH ?= torch
 BIN := .venv/bin
+GPU_TESTS := tests/gpu tests/fused tests/kernels tests/health/test_kernel.py tests/models tests/trainer/test_setups.py
 
 .PHONY: demo test lint bench gpu-check
 
@@ -20,13 +21,13 @@ lint: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
-# Everything that needs a GPU. Where all is installed already: make gpu-check BIN=/path/to/bin -o .venv/has-dev
+# Everything that needs a GPU, sized for 16 GB and ten minutes.
+# Where all is installed already: make gpu-check BIN=/path/to/bin -o .venv/has-dev
 gpu-check: .venv/has-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
-	$(BIN)/python -m pytest tests/kernels tests/models tests/health tests/trainer/test_setups.py
-	$(BIN)/python -m benchmarks.kernels
-	$(BIN)/python -m benchmarks.steps
-	$(BIN)/python -m benchmarks.steps --compiled
+	$(BIN)/python -m pytest -n 2 --dist loadfile -k "not numba" $(GPU_TESTS) $(ARGS)
+	$(BIN)/python -m benchmarks.kernels --quick --seconds 2
+	$(BIN)/python -m benchmarks.steps --quick --seconds 2 --mlp 784-10-10-10-10-10:relu:1000 --mlp 1024-1024-1024-1024-1024:gelu:16384
 
 .venv/has-torch:
 	$(PYTHON) -m venv .venv

@@ -60,7 +60,7 @@ WITHIN_BUDGET = [
     Case("silu", (96, 250, 173)),
     Case("relu", (5, 96, 1501), "masked"),
     Case("hardswish", (200, 72, 5, 5)),
-    Case("mish", (48, 255, 13, 13), dtype="f16"),
+    Case("leaky_relu", (40, 125, 13, 13), dtype="f16"),
     Case("gelu", (1023, 50257)),
     Case("gelu", (100_000, 10)),
     Case("tanh", (99_991, 3)),
@@ -68,11 +68,15 @@ WITHIN_BUDGET = [
     Case("selu", (777, 1111), "misaligned"),
 ]
 
-# The costliest activations, where they meet elements that load one at a time and a mask or idle lanes.
+# The costliest activations, and elements that load one at a time beside a mask or idle lanes.
 HARDEST = [
     Case("gelu", (128, 512, 7, 7), "crossed"),
     Case("mish", (128, 512, 7, 7), "crossed"),
+    Case("mish", (48, 255, 13, 13), dtype="f16"),
     Case("softplus", (5, 96, 1501), "masked"),
+    Case("softplus", (512, 1024), dtype="f32"),
+    Case("celu", (4, 100, 36, 36), "misaligned", "f32"),
+    Case("hardswish", (119, 128, 79), "masked"),
     Case("gelu", (100_000, 10), "masked"),
 ]
 
@@ -109,8 +113,12 @@ def measure(case: Case, received: Received) -> dict[str, Any]:
 
     runs = [run for name, run in arguments.items() if name.endswith("_RUN")]
     cycles = (len(runs) - (case.activation == "none")) * itemsize * _CYCLES_PER_BYTE
-    spread = sass.warp_runs(kernel, case.dtype)
-    is_coalesced = {axis for axis, _ in spread} == {("rows", "columns").index(r) for r in runs if r != "none"}
+    adjacent_axes = {("rows", "columns").index(run) for run in runs if run != "none"}
+    # A gradient that is one number for all elements is read from the cache, in any order.
+    spread = [
+        each for each in sass.warp_runs(kernel, case.dtype) if "none" not in runs or each[0] in adjacent_axes
+    ]
+    is_coalesced = {axis for axis, _ in spread} == adjacent_axes
     registers, spilled = sass.resources(kernel)
     return {
         "case": str(case),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import sass
-from benchmarks.machine_code import WITHIN_BUDGET, Case, launches, measure
+from benchmarks.machine_code import HARDEST, WITHIN_BUDGET, Case, launches, measure
 from benchmarks.stub_driver import StubDriver
 from ebr_kernels import Activation, Squash, signed_sums
 from ebr_kernels.fused import launch, support
@@ -43,6 +43,11 @@ def test_machine_code_keeps_up_with_memory(case, stub):
         assert row["warp bytes"] >= 64, row
         assert "atom." not in received.kernel.asm["ptx"]
         assert "\tred." not in received.kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("case", HARDEST, ids=str)
+def test_the_hardest_cases_do_not_spill(case, stub):
+    assert [sass.resources(each.kernel)[1] for each in launches(stub, case)] == [0, 0]
 
 
 @pytest.mark.parametrize(

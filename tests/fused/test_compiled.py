@@ -1,16 +1,19 @@
 """Triton's interpreter hides its compiler and launcher, so `on_the_stub` runs in a process without it."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.kernels.test_traps import run_without_interpreter
 
+ROOT = Path(__file__).parents[2]
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver runs the kernels")
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver runs the kernels")
+
+@without_a_gpu
 def test_on_the_stub_driver():
-    run_without_interpreter(
-        "-m", "pytest", "-q", "--noconftest", __file__.replace("test_compiled", "on_the_stub")
-    )
+    run_without_interpreter("-m", "pytest", "-q", "--noconftest", ROOT / "tests/fused/on_the_stub.py")
 
 
 @pytest.mark.parametrize(
@@ -32,3 +35,15 @@ from ebr_kernels.fused.support import obstacle
 assert {cause!r} in obstacle(0), obstacle(0)
 """
     run_without_interpreter("-c", script)
+
+
+@without_a_gpu
+@pytest.mark.parametrize(
+    ("command", "rows"),
+    [(["machine_code", "--only", "none"], 2), (["launches", "--seconds", "0", "--against", ROOT], 5)],
+    ids=["machine_code", "launches"],
+)
+def test_the_benchmarks_run(command, rows, tmp_path):
+    name, *options = command
+    run_without_interpreter("-m", f"benchmarks.{name}", *options, "--out", tmp_path)
+    assert len((tmp_path / f"{name}.csv").read_text().splitlines()) == 1 + rows

@@ -14,7 +14,6 @@ from tests.reference import DEVICE
 # Each result is off by the most that NVIDIA's PTX manual allows, but for 1 / 1.
 INSTRUCTIONS = {
     "tanh.approx": lambda x: np.tanh(x) * (1 - 2**-11),
-    "ex2.approx.ftz": lambda x: np.exp2(x) * (1 + 2**-22),
     "lg2.approx.ftz": lambda x: np.log2(x) + 2**-22,
     "rcp.approx.ftz": lambda x: np.where(x == 1, 1, 1 / x * (1 - 2**-23)),
 }

@@ -55,7 +55,7 @@ def check(shape, dim, order, grad_order, dtype, masked=False, offset=0):
         pytest.param((1000, 10), True, 8, 1, id="narrow"),
         pytest.param((20_001, 3), True, 1, 1, id="narrow, with an odd number of elements"),
         pytest.param((512, 127), False, 8, 1, id="odd width"),
-        pytest.param((33, 40, 7, 7), False, 8, 49, id="small planes"),
+        pytest.param((47, 40, 7, 7), False, 8, 49, id="small planes"),
         pytest.param((324, 6, 5), True, 8, 5, id="several samples of planes in a row"),
     ],
 )
@@ -106,6 +106,18 @@ def test_the_grid_has_one_axis_and_the_row_limit_is_stated():
     assert programs == 70_000
     with pytest.raises(ValueError, match="rows a call"):
         choose_walk((2**31, 1), [(1, 1)], 1, 8, may_fold=True)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(16384, 4096), (4096, 32768), (4096, 50257), (1024, 2048, 7, 7), (4_000_000, 17), (32, 256, 4001)],
+    ids=str,
+)
+def test_a_large_tensor_fills_an_h100_and_its_partial_sums_stay_small(shape):
+    walk = choose_walk(shape, [torch.empty(shape, device="meta").stride()], 1, 8, may_fold=True)
+    splits, programs = walk.grid(660)
+    assert programs >= 500
+    assert 3 * 4 * splits * walk.sizes[2] <= 0.015 * 2 * math.prod(shape)
 
 
 @pytest.mark.parametrize(

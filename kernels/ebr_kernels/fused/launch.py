@@ -6,17 +6,16 @@ All else about a launch is worked out once for each shape, and kept in a `Launch
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from ebr_kernels.fused import precise, quick
 from ebr_kernels.fused.binding import kernel
+from ebr_kernels.fused.dispatch import INTERPRETED, Launch, start
 from ebr_kernels.fused.layout import VECTOR_BYTES, Walk, addressable, choose_walk
 from ebr_kernels.fused.penalty import penalty_from_sums
 from ebr_kernels.fused.sums import sums_backward, sums_forward
@@ -25,46 +24,13 @@ from ebr_kernels.spec import Job
 FUSE_FROM = 2**23
 """From this many elements, fusing saves an H100 more time than it costs the host."""
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
-
-# Registers a thread. Backward also holds three coefficients for each of its columns.
-_FORWARD_REGISTERS, _BACKWARD_REGISTERS = 96, 128
+# Limits for a thread, which let five, four and three programs share a multiprocessor, as the grid expects.
+_FEW_REGISTERS, _MANY_REGISTERS, _MOST_REGISTERS = 96, 128, 168
 _REGISTERS_PER_SM = 2**16
 _WARPS = 4
 
 _Signature = tuple[torch.dtype, tuple[int, ...], bool]
 """A tensor's dtype, its strides, and whether it is aligned: with its shape, all that a launch depends on."""
-
-
-@dataclass(slots=True)
-class Launch:
-    """A kernel, and the arguments that are the same at every call. They come after those that change."""
-
-    kernel: Any
-    programs: int
-    device: int
-    arguments: tuple[object, ...]
-    options: dict[str, object]
-    loaded: Callable[..., None] | None = None
-
-    def load(self, *changing: object) -> Callable[..., None]:
-        """Compiles for arguments like these, or finds that done, and returns what launches the binary."""
-        grid = self.programs, 1, 1
-        if INTERPRETED:
-            return self.kernel[grid]
-        with torch.cuda.device(self.device):
-            return self.kernel.warmup(*changing, *self.arguments, grid=grid, **self.options)[grid]
-
-
-def start(launch: Launch, *changing: object) -> None:
-    """Launches on the current stream of the device that holds the data, which need not be the current one."""
-    if launch.loaded is None:  # Triton's dispatch costs more than the launch, so it runs once
-        launch.loaded = launch.load(*changing)
-    if INTERPRETED or launch.device == torch.cuda.current_device():
-        launch.loaded(*changing, *launch.arguments)
-    else:
-        with torch.cuda.device(launch.device):
-            launch.loaded(*changing, *launch.arguments)
 
 
 def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Tensor]:
@@ -90,7 +56,8 @@ def backward(
 
 def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     sums = sums.contiguous()
-    value, shortfall, gradient = sums.new_empty(()), sums.new_empty(()), torch.empty_like(sums)
+    value = sums.new_empty(())
+    shortfall, gradient = torch.empty_like(value), torch.empty_like(sums)
     launch = penalty_launch(sums.get_device(), sums.dtype, rules.dtype)
     start(launch, sums, rules, value, shortfall, gradient, sums.shape[1], float(scale))
     return value, shortfall, gradient
@@ -99,7 +66,7 @@ def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, 
 @functools.cache
 def penalty_launch(device: int, *dtypes: torch.dtype) -> Launch:
     """A binary serves one set of `dtypes`."""
-    return Launch(kernel(penalty_from_sums, precise), 1, device, (1024,), _options(128, warps=16))
+    return Launch(kernel(penalty_from_sums, precise), 1, device, (1024,), 16, _MANY_REGISTERS)
 
 
 def _sums(z: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> tuple[Tensor | None, Tensor]:
@@ -108,7 +75,7 @@ def _sums(z: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> tupl
     mask = None if mask is None else mask.contiguous()
     tensors = _signature(z), _signature(y), _signature(mask)
     launch, partial_shape = _forward_launch(job, z.shape, z.get_device(), tensors, limit)
-    partial = z.new_empty(partial_shape, dtype=torch.float32 if limit is None else torch.float64)
+    partial = z.new_empty(*partial_shape, dtype=torch.float32 if limit is None else torch.float64)
     start(launch, z, y, mask, partial)
     return y, partial.sum((1, 3))
 
@@ -123,13 +90,12 @@ def _forward_launch(
 ) -> tuple[Launch, tuple[int, ...]]:
     """The launch, and the shape of its partial sums."""
     walk, arguments = _shared_arguments(job, shape, tensors)
-    splits, programs = walk.grid(_resident_programs(device, _FORWARD_REGISTERS))
+    registers = _MANY_REGISTERS if walk.has_many_addresses else _FEW_REGISTERS
+    splits, programs = walk.grid(_resident_programs(device, registers))
     # The hardware's tanh would move rows across `limit`.
     primitives = _primitives(tensors[0][0], device) if limit is None else precise
     arguments += (float(limit or 0), limit is not None)
-    launch = Launch(
-        kernel(sums_forward, primitives), programs, device, arguments, _options(_FORWARD_REGISTERS)
-    )
+    launch = Launch(kernel(sums_forward, primitives), programs, device, arguments, _WARPS, registers)
     neurons = shape[job.neuron_dim]
     return launch, (3 if limit is None else 4, splits * walk.samples, neurons, walk.plane)
 
@@ -139,12 +105,13 @@ def _backward_launch(
     job: Job, shape: torch.Size, device: int, tensors: Sequence[_Signature], grad_sums: _Signature
 ) -> Launch:
     walk, arguments = _shared_arguments(job, shape, tensors)
-    _, programs = walk.grid(_resident_programs(device, _BACKWARD_REGISTERS))
+    registers = (
+        _MOST_REGISTERS if walk.has_many_addresses and tensors[0][0].itemsize == 4 else _MANY_REGISTERS
+    )
+    _, programs = walk.grid(_resident_programs(device, registers))
     primitives = _primitives(tensors[0][0], device)
     arguments += (walk.plane, shape[job.neuron_dim], *grad_sums[1])
-    return Launch(
-        kernel(sums_backward, primitives), programs, device, arguments, _options(_BACKWARD_REGISTERS)
-    )
+    return Launch(kernel(sums_backward, primitives), programs, device, arguments, _WARPS, registers)
 
 
 def _shared_arguments(
@@ -167,11 +134,6 @@ def _primitives(dtype: torch.dtype, device: int) -> ModuleType:
         dtype.itemsize == 2 and has_approximations and torch.cuda.get_device_capability(device) >= (7, 5)
     )
     return quick if is_quick else precise
-
-
-def _options(registers: int, warps: int = _WARPS) -> dict[str, object]:
-    limit = {} if torch.version.hip else {"maxnreg": registers}
-    return {"num_warps": warps, "enable_fp_fusion": True, **limit}
 
 
 def _resident_programs(device: int, registers: int) -> int:

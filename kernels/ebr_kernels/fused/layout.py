@@ -22,8 +22,9 @@ VECTOR_BYTES = 16
 _TILE_BYTES = 4096
 _SCALAR_TILE = 1024
 
-# What a walk costs beyond its idle lanes: loading one element at a time, and summing up each column.
-_SCALAR_COST = 1.3
+# Estimates of what a walk costs beyond its idle lanes: loading one element at a time, and writing and
+# adding up each column's partial sums.
+_SCALAR_COST = 1.15
 _COLUMN_COST_IN_ROWS = 8
 
 Triple = tuple[int, int, int]
@@ -58,20 +59,29 @@ class Walk(NamedTuple):
     """How many times a row runs through all the neurons."""
     plane: int = 1
 
+    @property
+    def is_scalar(self) -> bool:
+        return self.tile.row_vector == self.tile.column_vector == 1
+
+    @property
+    def has_many_addresses(self) -> bool:
+        """Whether runs are so short that no two elements of a thread can share an address register."""
+        return self.is_scalar and (self.tile.rows if self.runs[0] == "rows" else self.tile.columns) < 256
+
     def cost(self) -> float:
         outer, rows, columns = self.sizes
         lanes = _padding(rows, self.tile.rows) * _padding(columns, self.tile.columns)
-        loads = 1 if self.tile.row_vector * self.tile.column_vector > 1 else _SCALAR_COST
-        return lanes * loads * (1 + _COLUMN_COST_IN_ROWS / (outer * rows))
+        return lanes * (_SCALAR_COST if self.is_scalar else 1) * (1 + _COLUMN_COST_IN_ROWS / (outer * rows))
 
     def grid(self, programs: int) -> tuple[int, int]:
         """How many programs share a column's rows, and how many there are, if `programs` run at a time."""
         outer, rows, columns = self.sizes
-        column_tiles = _blocks(columns, self.tile.columns)
+        column_tiles, blocks = _blocks(columns, self.tile.columns), outer * _blocks(rows, self.tile.rows)
+        splits = min(programs // max(column_tiles, 1), blocks)
         if column_tiles > programs // 4:
-            programs *= 8  # one wave would fill the GPU unevenly, so run many short ones
-        splits = max(min(programs // max(column_tiles, 1), outer * _blocks(rows, self.tile.rows)), 1)
-        return splits, splits * column_tiles
+            # One wave would fill the GPU unevenly, so run several, while each repays its partial sums.
+            splits = max(splits, min(8 * programs // column_tiles, blocks // 32))
+        return max(splits, 1), max(splits, 1) * column_tiles
 
 
 def addressable(tensor: Tensor, neuron_dim: int) -> Tensor:
@@ -97,15 +107,17 @@ def choose_walk(
         outer, inner, strides = 1, outer, [(0, o, n) for o, _, n in strides]
     elif all(o == inner * i for o, i, _ in strides):
         outer, inner, strides = 1, outer * inner, [(0, i, n) for _, i, n in strides]
-    sizes = outer, inner, neurons
-    walks = [_plain(sizes, strides, vector)]
-    if may_fold and 0 not in sizes:
-        if _all_match(sizes, strides, (inner * neurons, neurons, 1)):
-            walks.append(_folded(outer * inner, neurons, 1, len(strides), vector))
-        elif _all_match(sizes, strides, (inner * neurons, 1, inner)) and inner * neurons < MAX_ROWS // 1024:
-            walks.append(_folded(outer, neurons, inner, len(strides), vector))
-        return min(walks, key=Walk.cost)
-    return walks[0]
+    sizes = (outer, inner, neurons) if inner else (0, 1, neurons)  # the kernels divide by the rows
+    plain = _plain(sizes, strides, vector)
+    if not may_fold or 0 in sizes:
+        return plain
+    if _all_match(sizes, strides, (inner * neurons, neurons, 1)):
+        folded = _folded(outer * inner, neurons, 1, len(strides), vector)
+    elif _all_match(sizes, strides, (inner * neurons, 1, inner)):
+        folded = _folded(outer, neurons, inner, len(strides), vector)
+    else:
+        return plain
+    return folded if folded.cost() < plain.cost() and folded.sizes[2] <= MAX_ROWS else plain
 
 
 def _plain(sizes: Triple, strides: Sequence[Triple], vector: int) -> Walk:
@@ -122,7 +134,7 @@ def _plain(sizes: Triple, strides: Sequence[Triple], vector: int) -> Walk:
     row_vector, column_vector = vector_along("rows", rows, 2), vector_along("columns", columns, 1)
     is_scalar = any({"rows": row_vector, "columns": column_vector}.get(run, 1) == 1 for run in runs)
     elements = _SCALAR_TILE if is_scalar else _TILE_BYTES // VECTOR_BYTES * vector
-    # A tile's shape follows the length of the runs, which is a few sizes, and never the batch size.
+    # A tile takes one of a few shapes, by the length of the runs and never by the batch size.
     if "rows" not in runs:
         tile_columns = _side(columns, (512, 128, 64, 32) if is_scalar else (128, 64, 32))
     elif "columns" not in runs:
@@ -130,6 +142,7 @@ def _plain(sizes: Triple, strides: Sequence[Triple], vector: int) -> Walk:
     else:
         tile_columns = 32
     tile_columns = min(tile_columns, 1 << (columns - 1).bit_length())
+    # Planes are nested even in a batch of one, which would otherwise compile another kernel.
     is_nested = outer > 1 or "rows" in runs
     tile = Tile(elements // tile_columns, tile_columns, row_vector, column_vector, is_nested)
     return Walk(sizes, strides, runs, tile, columns)

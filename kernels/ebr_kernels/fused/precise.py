@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-sigmoid = tl.sigmoid
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 # Triton's interpreter swaps the built-ins inside `tl` while a kernel runs, so they cannot be aliased.
@@ -18,8 +18,21 @@ def abs(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rough_exp(x: tl.tensor) -> tl.tensor:
+    # Rounding the product costs up to |x| units in the last place, as it does in `tl.exp` on a GPU.
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp(x)
+    # Whole powers of two come out first. The logarithm of 2 is in two parts, and the first product is exact.
+    twos = tl.floor(at_least(x * LOG2_E, -200.0))
+    return tl.exp2(twos) * rough_exp(x - twos * 0.693359375 + twos * 2.1219444e-4)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + rough_exp(-x))
 
 
 @triton.jit
@@ -41,21 +54,21 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 def expm1(x: tl.tensor) -> tl.tensor:
     # The exponential form cancels near zero, where the Taylor series is exact to rounding.
     series = 1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))
-    return tl.where(tl.abs(x) < 0.25, x + x * x * series, tl.exp(x) - 1)
+    return tl.where(tl.abs(x) < 0.25, x + x * x * series, rough_exp(x) - 1)
 
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    # The second term puts back what rounding the sum lost.
+    # The second term puts back what rounding the sum lost. It is tiny, so a rough division will do.
     total = 1 + x
-    return tl.log(total) + (x - (total - 1)) / total
+    return tl.log(total) + (x - (total - 1)) * tl.rsqrt(total * total)
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
-    return tl.where(square < 0.09, x + x * square * series, 2 * tl.sigmoid(2 * x) - 1)
+    return tl.where(square < 0.09, x + x * square * series, 2 * sigmoid(2 * x) - 1)
 
 
 @triton.jit

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from ebr_kernels.fused import precise
 
-abs, at_least, at_most, where = precise.abs, precise.at_least, precise.at_most, precise.where
+abs, exp, where = precise.abs, precise.rough_exp, precise.where
+at_least, at_most = precise.at_least, precise.at_most
 
 
 @triton.jit
@@ -19,11 +20,6 @@ def instruction(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return instruction(x, "tanh.approx")
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    return instruction(x * 1.4426950408889634, "ex2.approx.ftz")
 
 
 @triton.jit
@@ -54,5 +50,5 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
     fit = -1.1500878 + size * (
         -0.46248835 + size * (-0.049338374 + size * (6.136411e-3 + size * -3.5097884e-4))
     )
-    tail = instruction(size * fit - 1, "ex2.approx.ftz")
+    tail = tl.exp2(size * fit - 1)
     return tl.where(x < 0, tail, 1 - tail)

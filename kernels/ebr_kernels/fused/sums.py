@@ -23,10 +23,12 @@ def sums_forward(
     """
     split, splits, left = program_share(columns, TILE)
     column = left + tl.arange(0, TILE.columns)
-    positive = tl.zeros((TILE.rows, TILE.columns), tl.float32)
-    negative = tl.zeros((TILE.rows, TILE.columns), tl.float32)
-    beyond = tl.zeros((TILE.rows, TILE.columns), tl.int32)
-    counted = tl.zeros((TILE.rows, 1), tl.int32)
+    ROWS: tl.constexpr = TILE.rows
+    COLUMNS: tl.constexpr = TILE.columns
+    positive = tl.zeros((ROWS, COLUMNS), tl.float32)
+    negative = tl.zeros((ROWS, COLUMNS), tl.float32)
+    beyond = tl.zeros((ROWS, COLUMNS), tl.int32)
+    counted = tl.zeros((ROWS, 1), tl.int32)
 
     # One tile a program is too few bytes in flight to hide the memory's latency, so two more are prefetched.
     for block in tl.range(split, outers * tl.cdiv(rows, TILE.rows), splits, num_stages=3):

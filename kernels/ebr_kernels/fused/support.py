@@ -1,36 +1,35 @@
 """Whether the Triton kernels can run on a GPU. This module imports without Triton."""
 
+import dataclasses
 import functools
 
 import torch
 
-OLDEST_CAPABILITY = (7, 0)
+OLDEST_CAPABILITY = 7
 
 
 @functools.cache
 def obstacle(device: int) -> str | None:
     """Why the kernels cannot run on this GPU, or None if they can.
 
-    It builds and loads one kernel, as that is the only sure test of Triton, its C compiler, Python's headers
-    and the driver. It launches nothing and takes no GPU memory.
+    It builds one kernel and starts it on an empty grid, as that is the only sure test of Triton, its C
+    compiler, Python's headers and the driver. Nothing runs, and no tensor is made.
     """
     try:
         from triton import MockTensor
 
         from ebr_kernels.fused import launch
-    except ImportError as error:
+    except Exception as error:  # a version that is too old fails in other ways than ImportError
         return f"Triton could not be imported ({error})"
     if launch.INTERPRETED:
         return None
-    capability = torch.cuda.get_device_capability(device)
-    if not torch.version.hip and capability < OLDEST_CAPABILITY:
-        return "the GPU's compute capability is {}.{}, and they need {}.{}".format(
-            *capability, *OLDEST_CAPABILITY
-        )
+    major, minor = torch.cuda.get_device_capability(device)
+    if not torch.version.hip and major < OLDEST_CAPABILITY:
+        return f"the GPU's compute capability is {major}.{minor}, and they need {OLDEST_CAPABILITY}.0"
     try:
-        launch.penalty_launch(device, torch.float32, torch.float32).load(
-            *[MockTensor(torch.float32)] * 5, 1, 1.0
-        )
+        penalty = launch.penalty_launch(device, torch.float32, torch.float32)
+        on_no_programs = dataclasses.replace(penalty, programs=0, run=None)
+        launch.start(on_no_programs, *[MockTensor(torch.float32)] * 5, 0, 1.0)
     except Exception as error:  # Triton raises many kinds, from AssertionError to CalledProcessError
-        return f"Triton could not build a kernel ({type(error).__name__}: {error})"
+        return f"Triton could not start a kernel ({type(error).__name__}: {error})"
     return None
