@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # From this many elements, copying a part costs more than a call of its own.
 _ALONE_FROM_ON_CPU = 2**16
-_ALONE_FROM_ON_GPU = 2**21
+_ALONE_FROM_ON_GPU = 2**23
 
 
 class Group(NamedTuple):

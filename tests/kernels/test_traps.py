@@ -96,7 +96,7 @@ def test_deterministic(backend):
 
 @needs_gpu
 def test_more_than_65535_programs():
-    z = torch.randn(2, 64 * 70_000, device=DEVICE)
+    z = torch.randn(2, 128 * 70_000, device=DEVICE)
     assert_near(evidence_sums(z)[0], z.tanh().relu().sum(0))
 
 
