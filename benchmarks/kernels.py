@@ -31,14 +31,17 @@ ACTIVATIONS: dict[str, Any] = {
     "silu": F.silu,
 }
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LAYOUTS = {3: ["ncl"], 4: ["nhwc"]}
 
 # The first three of each list are the quick mode. From the marked line on, nothing was tuned to them.
 SHAPES = {
     "cpu": [
         *("4096x1024:tanh:fp32", "4096x1024:relu:fp32", "4096x1024:none:fp32", "32x128x1024:gelu:fp32"),
-        *("32x64x56x56:relu:fp32", "32x64x56x56:relu:fp32:nhwc", "262144x16:none:fp32"),
+        *("32x64x56x56:relu:fp32", "3001x1001:silu:fp32", "32x4099:relu:fp32", "64x512x7x7:relu:fp32"),
+        *("9x333x768:gelu:bf16", "262144x16:none:fp32"),
         # Not tuned to
-        *("3001x1001:silu:fp32", "32x4099:relu:fp32", "64x512x7x7:relu:fp32", "9x333x768:gelu:bf16"),
+        *("2500x1500:relu:fp32", "12x197x1536:gelu:fp32", "16x96x2001:silu:fp32:ncl"),
+        *("24x160x30x30:relu:fp32", "24x160x30x30:relu:fp32:nhwc"),
     ],
     "cuda": [
         *("16384x4096:tanh:bf16", "16384x4096:relu:bf16", "16384x4096:none:bf16", "4096x4096:tanh:bf16"),
@@ -56,25 +59,26 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     activation: str
     dtype: torch.dtype
-    channels_last: bool
+    layout: str
 
     @property
     def neuron_dim(self) -> int:
-        return 2 if len(self.shape) == 3 else 1
+        return 2 if len(self.shape) == 3 and self.layout != "ncl" else 1
 
 
 def parse_case(text: str) -> Case:
-    """SHAPE[:ACTIVATION[:DTYPE[:nhwc]]]. Neurons are last in two or three axes, and second in four."""
+    """SHAPE[:ACTIVATION[:DTYPE[:LAYOUT]]]. Neurons are second in four axes or with ncl, and else last."""
     given = text.lower().split(":")
     sizes, activation, dtype, *layout = given + ["", "relu", "fp32"][len(given) :]
     shape = tuple(int(size) if size.strip().isdecimal() else 0 for size in sizes.replace(",", "x").split("x"))
-    is_known = activation in ACTIVATIONS and dtype in DTYPES and layout in ([], ["nhwc"] * (len(shape) == 4))
+    is_known = activation in ACTIVATIONS and dtype in DTYPES and layout in ([], LAYOUTS.get(len(shape)))
     if not is_known or 0 in shape or not 2 <= len(shape) <= 4:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not SHAPE[:ACTIVATION[:DTYPE[:nhwc]]], such as 4096x1024:relu:bf16, with two to "
-            f"four axes, one of {list(ACTIVATIONS)} and one of {list(DTYPES)}"
+            f"{text!r} is not SHAPE[:ACTIVATION[:DTYPE[:LAYOUT]]], such as 4096x1024:relu:bf16, with two to "
+            f"four axes, one of {list(ACTIVATIONS)} and one of {list(DTYPES)}. "
+            "LAYOUT is ncl for a Conv1d's three axes, or nhwc for four that are channels-last"
         )
-    return Case(text, shape, activation, DTYPES[dtype], bool(layout))
+    return Case(text, shape, activation, DTYPES[dtype], "".join(layout))
 
 
 def contenders(case: Case, device: torch.device) -> dict[str, Callable[[Tensor], tuple[Tensor, ...]]]:
@@ -118,7 +122,7 @@ def measure(case: Case, device: torch.device, budget: float) -> dict[str, object
     size = math.prod(case.shape) * case.dtype.itemsize
     offset_shape = [n if dim == case.neuron_dim else 1 for dim, n in enumerate(case.shape)]
     z = (torch.randn(case.shape, device=device) + 2 * torch.randn(offset_shape, device=device)).to(case.dtype)
-    z = z.contiguous(memory_format=torch.channels_last) if case.channels_last else z
+    z = z.contiguous(memory_format=torch.channels_last) if case.layout == "nhwc" else z
     functions = contenders(case, device)
     check(functions, z.detach().requires_grad_())
 
@@ -162,7 +166,9 @@ def measure(case: Case, device: torch.device, budget: float) -> dict[str, object
 def main() -> None:
     parser = common_arguments(__doc__)
     parser.add_argument("--shape", type=parse_case, action="append", help=parse_case.__doc__)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="on a CPU")
     arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
     device = arguments.device
     cases = arguments.shape or [
         parse_case(text) for text in SHAPES[device.type][: 3 if arguments.quick else None]

@@ -25,7 +25,7 @@ def penalty(z: Tensor, neuron_dim: int, evidence: Tensor | None = None) -> Tenso
 
 
 def tanh(z: Tensor) -> Tensor:
-    # The twin's trick, where it also pays for a peer: PyTorch's CPU tanh is slow.
+    # PyTorch's CPU tanh can be ten times slower than its sigmoid.
     if z.is_cpu and z.numel() > 2**15 and not torch.compiler.is_compiling():
         return 2 * torch.sigmoid(2 * z) - 1
     return torch.tanh(z)

@@ -24,7 +24,10 @@ def test_peers_match_the_reference(shape, dim):
 @pytest.mark.parametrize(
     ("module", "arguments"),
     [
-        (kernels, ["--shape", "6x5x3x3:gelu:fp32:nhwc", "--shape", "40,9:none"]),
+        (
+            kernels,
+            ["--shape", "6x5x3x3:gelu:fp32:nhwc", "--shape", "40,9:none", "--shape", "4x5x6:silu:fp32:ncl"],
+        ),
         (steps, ["--mlp", "6-5-5:tanh:32"]),
     ],
 )

@@ -59,6 +59,12 @@ class EBRCallback(PenaltyCallback):
                 "Two EBRCallbacks would count each layer twice. Keep one, and use `overrides` for settings "
                 "that differ between layers."
             )
+        # Only DeepSpeed scales the loss at this precision.
+        if trainer.precision == "16-true" and "DeepSpeed" not in type(trainer.precision_plugin).__name__:
+            raise ValueError(
+                "precision='16-true' has no loss scaling, so in large layers the evidence penalty's gradient "
+                "underflows to 0. Use '16-mixed', 'bf16-mixed' or 'bf16-true'."
+            )
         self._options_for(pl_module)
         super().setup(trainer, pl_module, stage)
         self._state, self._lines_shown = {}, set()

@@ -49,7 +49,9 @@ def select(backend: Backend, tensor: Tensor) -> ModuleType:
 
 def worth_fusing(tensor: Tensor) -> bool:
     """Whether a layer is large enough to repay an autograd node of its own."""
-    return tensor.numel() >= select("auto", tensor).FUSE_FROM
+    # Not through `select`, which would load Numba, or warn, for a caller who has chosen PyTorch.
+    takes_triton = tensor.is_cuda and _obstacle("triton", tensor) is None
+    return tensor.numel() >= (_module("triton") if takes_triton else reference).FUSE_FROM
 
 
 def all_take_numba(backend: Backend, tensors: Sequence[Tensor]) -> bool:

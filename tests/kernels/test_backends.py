@@ -112,10 +112,10 @@ def test_numba_is_lazy_and_optional():
         "-c",
         """
 import sys, pytest, torch
-from ebr_kernels import Squash, neuron_statistics, signed_sums
+from ebr_kernels import Squash, neuron_statistics, signed_sums, worth_fusing
 z = torch.randn(4, 2)
 expected = signed_sums(z, 1, Squash(), backend="torch")
-assert "numba" not in sys.modules
+assert not worth_fusing(z) and "numba" not in sys.modules
 sys.modules["numba"] = None
 with pytest.warns(UserWarning, match="Numba could not be loaded") as said:
     assert torch.equal(signed_sums(z, 1, Squash()), expected)

@@ -194,6 +194,11 @@ def test_refusals_name_the_fix(module_type, arguments, message):
         trained(module_type, "callback", **arguments)
 
 
+def test_float16_with_no_loss_scaling_is_refused():
+    with pytest.raises(ValueError, match="precision='16-true' has no loss scaling"):
+        make_trainer(callbacks=[EBRCallback()], precision="16-true").fit(Net(), loader())
+
+
 def test_nothing_may_count_twice():
     with pytest.raises(RuntimeError, match="EBRCallback"):
         make_trainer(callbacks=[EBRCallback(), EBRCallback()]).fit(Net(), loader())

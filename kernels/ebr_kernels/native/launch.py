@@ -6,6 +6,7 @@ import numba
 import torch
 from torch import Tensor
 
+from ebr_kernels import reference
 from ebr_kernels.native import loops
 from ebr_kernels.native.compiler import compiled
 from ebr_kernels.native.layout import Layout, dense_like, flat_mask, walkable
@@ -17,7 +18,7 @@ from ebr_kernels.spec import Job
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
-FUSE_FROM = 2**16
+FUSE_FROM = reference.FUSE_FROM
 DTYPES = (torch.float32, torch.bfloat16, *[torch.float16] * HAS_FLOAT16)
 
 
