@@ -9,8 +9,9 @@ import torch
 from benchmarks import sass
 from benchmarks.machine_code import HARDEST, WITHIN_BUDGET, Case, launches, measure
 from benchmarks.stub_driver import StubDriver
-from ebr_kernels import Activation, Squash, signed_sums
-from ebr_kernels.fused import launch, support
+from ebr_kernels import Activation, Squash, maths, signed_sums
+from ebr_kernels.fused import binding, launch, precise, quick, support
+from ebr_kernels.fused.sums import sums_forward
 from ebr_kernels.spec import Job
 
 RELU = Job(1, Squash(), Activation("relu"))
@@ -96,6 +97,13 @@ def test_batch_sizes_and_lengths_share_a_few_binaries(dim, shape_of, most, stub)
                 z = torch.empty(shape_of(batch, length), dtype=torch.bfloat16)
                 launch.forward(z, None, RELU._replace(neuron_dim=dim))
     assert len({each.kernel.hash for each in received}) <= most
+
+
+def test_other_maths_is_never_served_from_tritons_disk_cache(monkeypatch):
+    keys = {binding.kernel(sums_forward, primitives).cache_key for primitives in (precise, quick)}
+    monkeypatch.setattr(binding, "_maths", binding._maths.__wrapped__)
+    monkeypatch.setattr(maths, "GELU_CUBIC", 0.5)
+    assert len({*keys, binding.kernel.__wrapped__(sums_forward, precise).cache_key}) == 3
 
 
 def test_the_driver_gets_each_calls_own_arguments(stub):
