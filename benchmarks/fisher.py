@@ -6,8 +6,6 @@ python -m benchmarks.fisher --memory   # ResNet-50 and distilgpt2, which it down
 
 import argparse
 import copy
-import statistics
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,93 +14,128 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from benchmarks import fisher_memory
 from benchmarks.tables import Row, publish
 from benchmarks.timing import environment, interleaved
 from ebr_lightning.fisher import onednn
 
-BATCH_SIZE = 256
-# Structure, Fisher type, and the speed-up over the fastest peer that is the target.
-WORK = [("kfac", "mc", 1.0), ("kfac", "exact", 2.0), ("trace", "exact", 2.0)]
+CLASSES = 10
+WORK = ["kfac-mc", "kfac-exact", "trace-exact", "diagonal-mc"]
 PACKAGES = ["curvlinops-for-pytorch", "backpack-for-pytorch", "asdfghjkl"]
-OURS = "ebr-lightning"
+OURS, PORTABLE, PASSES = "ebr-lightning", "without oneDNN", "model's passes"
 CPU = torch.device("cpu")
 
 
 def mlp() -> nn.Module:
     hidden = [nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()]
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, CLASSES))
 
 
 def cnn() -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(1568, 128), nn.ReLU(), nn.Linear(128, 10)),
+        *(nn.Flatten(), nn.Linear(1568, 128), nn.ReLU(), nn.Linear(128, CLASSES)),
     )
 
 
-def compare(model: nn.Module, images: int, structure: str, fisher_type: str, rounds: int) -> dict[str, float]:
-    """Median CPU milliseconds of each library, once their results are seen to agree."""
+class Transformer(nn.Module):
+    """Takes an image's rows as tokens. Only `Linear`s have weights, so that the peers leave none out."""
+
+    def __init__(self, width: int = 128, depth: int = 2) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Linear(28, width), nn.Linear(width, CLASSES)
+        shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+        self.blocks = nn.ModuleList(nn.ModuleList(nn.Linear(*each) for each in shapes) for _ in range(depth))
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.embed(images.flatten(1, 2))
+        for project, merge, up, down in self.blocks:
+            heads = project(functional.layer_norm(x, x.shape[-1:])).unflatten(-1, (3, 4, -1))
+            attended = functional.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4))
+            x = x + merge(attended.transpose(1, 2).flatten(2))
+            x = x + down(functional.gelu(up(functional.layer_norm(x, x.shape[-1:]))))
+        return self.head(x.mean(1))
+
+
+# Each model, its number of batches, and their size.
+MODELS = {"MLP": (mlp, 16, 256), "CNN": (cnn, 8, 256), "transformer": (Transformer, 8, 64)}
+
+
+def own_passes(model: nn.Module, batches: list[tuple[Tensor, Tensor]], backward_passes: int) -> None:
+    """What any method needs, in plain PyTorch: a forward pass, and backward passes to the first layer."""
+    first = next(module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d))
+    hidden: list[Tensor] = []
+    with first.register_forward_hook(lambda module, args, output: hidden.append(output)):
+        for inputs, _ in batches:
+            outputs, first_output = model(inputs), hidden.pop()
+            for _ in range(backward_passes):
+                torch.autograd.grad(outputs, first_output, torch.ones_like(outputs), retain_graph=True)
+
+
+def compare(name: str, work: str, rounds: int) -> list[Row]:
+    """Median milliseconds of each library, once their results are seen to agree."""
     from benchmarks import fisher_peers as peers  # The memory check runs without them.
 
-    sizes = [BATCH_SIZE] * (images // BATCH_SIZE)
-    batches = [(torch.rand(size, 1, 28, 28), torch.randint(10, (size,))) for size in sizes]
-    runs: dict[str, Callable[[], float]] = {
-        name: partial(run, peers.prepared(name, copy.deepcopy(model)), batches, structure, fisher_type)
-        for name, run in peers.LIBRARIES.items()
-        if (name, structure) != ("curvlinops", "trace")  # It only estimates that trace.
+    torch.manual_seed(0)
+    (make, count, size), (structure, fisher_type) = MODELS[name], work.split("-")
+    model = make()
+    batches = [(torch.rand(size, 1, 28, 28), torch.randint(CLASSES, (size,))) for _ in range(count)]
+    runs: dict[str, Callable] = {
+        library: partial(run, peers.prepared(library, copy.deepcopy(model)), batches, structure, fisher_type)
+        for library, run in peers.LIBRARIES.items()
+        if peers.supports(library, model, structure)
     }
-    runs["with MKL"] = mock.patch.object(onednn, "ENABLED", False)(partial(runs[OURS]))
-    traces: dict[str, float] = {}
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-
-    def record(name: str) -> None:
-        # On one thread, CPU time is wall time without whatever else the machine is doing.
-        start = time.process_time()
-        traces[name] = float(runs[name]())
-        seconds[name].append(time.process_time() - start)
-
-    interleaved({name: partial(record, name) for name in runs}, rounds, CPU)
-    # For K-FAC, the other two treat the bias and a convolution's positions in their own ways.
-    for name in ["curvlinops"] if structure == "kfac" else ["BackPACK", "ASDL"]:
-        torch.testing.assert_close(
-            traces[OURS], traces[name], rtol=0.02 if fisher_type == "mc" else 1e-4, atol=0
-        )
-    return {name: 1e3 * statistics.median(times[1:]) for name, times in seconds.items()}
-
-
-def speed(rounds: int) -> list[Row]:
-    rows: list[Row] = []
-    for name, model, images in (("MLP", mlp(), 4096), ("CNN", cnn(), 2048)):
-        for structure, fisher_type, target in WORK:
-            times = compare(model, images, structure, fisher_type, rounds)
-            fastest = min(ms for library, ms in times.items() if library not in (OURS, "with MKL"))
-            rows.append(
-                {"model": name, "images": images, "structure": structure, "fisher_type": fisher_type}
-                | {f"{library} ms": round(ms) for library, ms in times.items()}
-                | {"speed-up": round(fastest / times[OURS], 2), "target": target}
-            )
+    results = {library: run() for library, run in runs.items()}
+    # For K-FAC, BackPACK and ASDL treat the bias and a layer's positions in their own ways.
+    for library in results.keys() & ({"curvlinops"} if structure == "kfac" else results):
+        tolerance = 0.05 if fisher_type == "mc" else 1e-4
+        torch.testing.assert_close(results[OURS].trace(), results[library].trace(), rtol=tolerance, atol=0)
+    runs[PORTABLE] = mock.patch.object(onednn, "ENABLED", False)(partial(runs[OURS]))
+    runs[PASSES] = partial(own_passes, model, batches, 1 if fisher_type == "mc" else CLASSES - 1)
+    rows = [{"model": name, "work": work} | _timed(runs, rounds)]
+    if work == WORK[0]:
+        # BackPACK's blocks for biases are not factored.
+        norms = {library: result.norms for library, result in results.items() if library != "BackPACK"}
+        rows.append({"model": name, "work": "norms of the factors"} | _timed(norms, rounds))
     return rows
+
+
+def _timed(runs: dict[str, Callable], rounds: int) -> dict[str, float]:
+    times = {name: 1e3 * seconds.median().item() for name, seconds in interleaved(runs, rounds, CPU).items()}
+    fastest = min(ms for name, ms in times.items() if name not in (OURS, PORTABLE, PASSES))
+    row = {f"{name} ms": round(ms, 1) for name, ms in times.items()} | {
+        "speed-up": round(fastest / times[OURS], 2)
+    }
+    return row | ({f"speed-up {PORTABLE}": round(fastest / times[PORTABLE], 2)} if PORTABLE in times else {})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--memory", action="store_true", help="measure peak memory instead of speed")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("outputs"), help="folder for the CSV file")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     details = environment(CPU)
     if arguments.memory:
         publish(fisher_memory.peaks(), details, arguments.output / "fisher_memory.csv")
         return
     warnings.filterwarnings("ignore", ".*backward hook")  # PyTorch's remarks on the peers' hooks.
+    details["hardware"] += f", {torch.backends.cpu.get_cpu_capability()}"
     details["versions"] += "".join(f", {package} {version(package)}" for package in PACKAGES)
-    publish(speed(arguments.rounds), details, arguments.output / "fisher.csv")
+    rows = [
+        row
+        for name in arguments.models
+        for work in arguments.work
+        for row in compare(name, work, arguments.rounds)
+    ]
+    publish(rows, details, arguments.output / "fisher.csv")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""The Fisher trace as each library computes it."""
+"""The Fisher matrix as each library sums it. Its norms are a second step, so that they are timed apart."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import asdl
 import backpack
 import torch
-from backpack.extensions import KFAC, KFLR, DiagGGNExact
+from backpack.extensions import KFAC, KFLR, BatchGrad, BatchL2Grad, DiagGGNExact, DiagGGNMC
 from curvlinops import KFACLinearOperator
 from torch import Tensor, nn
 
@@ -14,15 +16,39 @@ from ebr_lightning.metrics import FisherInformation
 Batches = list[tuple[Tensor, Tensor]]
 
 
-def with_ebr_lightning(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> float:
-    """The only one whose time includes the Frobenius norm and the top eigenvalue."""
+class Result(NamedTuple):
+    trace: Callable[[], float]
+    norms: Callable[[], object]
+    """K-FAC's trace, Frobenius norm and top eigenvalue."""
+
+
+def of_blocks(blocks: list[list[Tensor]]) -> Result:
+    """Each block is a list of Kronecker factors, or one diagonal."""
+
+    def trace() -> float:
+        return sum(
+            math.prod((f.trace() if len(block) > 1 else f.sum()).item() for f in block) for block in blocks
+        )
+
+    def top(factor: Tensor) -> Tensor:
+        # No peer has a method for it, so this is the quicker of PyTorch's solvers.
+        return torch.lobpcg(factor, k=1)[0][0] if len(factor) > 256 else torch.linalg.eigvalsh(factor)[-1]
+
+    def norms() -> object:
+        frobenius = math.hypot(*(math.prod(factor.norm() for factor in block) for block in blocks))
+        return trace(), frobenius, max(math.prod(map(top, block)) for block in blocks)
+
+    return Result(trace, norms)
+
+
+def with_ebr_lightning(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> Result:
     metric = FisherInformation(structure, fisher_type)
     for inputs, _ in batches:
         metric.update(model, inputs)
-    return metric.compute()["trace"].item()
+    return Result(lambda: metric.compute()["trace"].item(), metric.compute)
 
 
-def with_curvlinops(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> float:
+def with_curvlinops(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> Result:
     operator = KFACLinearOperator(
         model,
         nn.CrossEntropyLoss(),
@@ -35,12 +61,19 @@ def with_curvlinops(model: nn.Module, batches: Batches, structure: str, fisher_t
         num_data=sum(len(inputs) for inputs, _ in batches),
         num_per_example_loss_terms=1,
     )
-    return operator.trace.item()
+    operator.compute_kronecker_factors()
+    state = operator.state_dict()
+    return of_blocks(
+        [[a, state["gradient_covariances"][name]] for name, a in state["input_covariances"].items()]
+    )
 
 
-def with_backpack(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> float:
+def with_backpack(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> Result:
     """The batches are equally long."""
-    extension = DiagGGNExact() if structure == "trace" else KFLR() if fisher_type == "exact" else KFAC()
+    if not isinstance(model, nn.Sequential):
+        return with_backpack_first_order(model, batches, structure, fisher_type)
+    extensions = {"exact": (KFLR, DiagGGNExact), "mc": (KFAC, DiagGGNMC)}[fisher_type]
+    extension = extensions[structure != "kfac"]()
     loss = backpack.extend(nn.CrossEntropyLoss())
     sums: dict[nn.Parameter, list[Tensor]] = {}
     for inputs, targets in batches:
@@ -48,18 +81,35 @@ def with_backpack(model: nn.Module, batches: Batches, structure: str, fisher_typ
             loss(model(inputs), targets).backward()
         for parameter in model.parameters():
             result = getattr(parameter, extension.savefield)
-            factors = [result.sum()] if structure == "trace" else result
+            factors = result if structure == "kfac" else [result]
             if parameter in sums:
                 torch._foreach_add_(sums[parameter], factors)
             else:
                 sums[parameter] = factors
-    return sum(_product_of_traces([factor / len(batches) for factor in factors]) for factors in sums.values())
+    return of_blocks([[factor / len(batches) for factor in factors] for factors in sums.values()])
 
 
-def with_asdl(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> float:
+def with_backpack_first_order(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> Result:
+    """Its second-order rules do not cover attention, but its per-sample gradients do."""
+    extension = BatchL2Grad() if structure == "trace" else BatchGrad()
+    sums = dict.fromkeys(model.parameters(), torch.zeros(()))
+    for inputs, _ in batches:
+        log_p = model(inputs).log_softmax(-1)
+        p = log_p.detach().exp()
+        losses = (p.sqrt() * log_p).T if fisher_type == "exact" else log_p.gather(1, p.multinomial(1)).T
+        for loss in losses:
+            with backpack.backpack(extension, retain_graph=True):
+                loss.sum().backward(retain_graph=True)
+            for parameter in sums:
+                found = getattr(parameter, extension.savefield)
+                sums[parameter] = sums[parameter] + (found if structure == "trace" else found.square()).sum(0)
+    return of_blocks([[total / sum(len(inputs) for inputs, _ in batches)] for total in sums.values()])
+
+
+def with_asdl(model: nn.Module, batches: Batches, structure: str, fisher_type: str) -> Result:
     config = asdl.FisherConfig(
         fisher_type={"exact": asdl.FISHER_EXACT, "mc": asdl.FISHER_MC}[fisher_type],
-        fisher_shapes=[asdl.SHAPE_DIAG if structure == "trace" else asdl.SHAPE_KRON],
+        fisher_shapes=[asdl.SHAPE_KRON if structure == "kfac" else asdl.SHAPE_DIAG],
         loss_type=asdl.LOSS_CROSS_ENTROPY,
         data_size=sum(len(inputs) for inputs, _ in batches),
     )
@@ -69,16 +119,12 @@ def with_asdl(model: nn.Module, batches: Batches, structure: str, fisher_type: s
         maker.setup_model_call(model, inputs)
         maker.forward_and_backward(accumulate=True)
     blocks = [module.fisher for module in model.modules() if hasattr(module, "fisher")]
-    if structure == "trace":
-        return sum(block.diag.trace() for block in blocks)
-    return sum(_product_of_traces([block.kron.A, block.kron.B]) for block in blocks)
+    if structure == "kfac":
+        return of_blocks([[block.kron.A, block.kron.B] for block in blocks])
+    return of_blocks([[diagonal] for block in blocks for diagonal in block.diag.data])
 
 
-def _product_of_traces(factors: list[Tensor]) -> float:
-    return torch.stack([factor.trace() if factor.ndim else factor for factor in factors]).prod().item()
-
-
-LIBRARIES: dict[str, Callable[[nn.Module, Batches, str, str], float]] = {
+LIBRARIES: dict[str, Callable[[nn.Module, Batches, str, str], Result]] = {
     "ebr-lightning": with_ebr_lightning,
     "curvlinops": with_curvlinops,
     "BackPACK": with_backpack,
@@ -89,3 +135,12 @@ LIBRARIES: dict[str, Callable[[nn.Module, Batches, str, str], float]] = {
 def prepared(library: str, model: nn.Module) -> nn.Module:
     """One-off set-up, which is not timed."""
     return backpack.extend(model) if library == "BackPACK" else model
+
+
+def supports(library: str, model: nn.Module, structure: str) -> bool:
+    has_tokens = not isinstance(model, nn.Sequential)
+    return {
+        "curvlinops": structure == "kfac",  # It only estimates traces and diagonals.
+        "BackPACK": structure != "kfac" or not has_tokens,
+        "ASDL": structure == "kfac" or not has_tokens,  # It squares each token's gradient, not each sample's.
+    }.get(library, True)

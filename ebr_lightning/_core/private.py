@@ -87,6 +87,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` by oneDNN, on plain tensors and with no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the in-place writes to the tensor's memory."""
     return tensor._version

@@ -6,7 +6,6 @@ into per-example gradients. Weights with no rule take a backward pass for each s
 differentiable. The structures (`kfac`, `diagonal`, `full`) add the gradients up; `estimate` runs the whole.
 """
 
-from ebr_lightning.fisher import convolutions  # noqa: F401 (Importing registers its rules.)
 from ebr_lightning.fisher.batch import Batch
 from ebr_lightning.fisher.estimate import diagonal_factors, fisher_norms, fisher_sums, left_out
 from ebr_lightning.fisher.layer import Layer, Use, rule_for

@@ -12,6 +12,9 @@ from torch.nn.grad import conv2d_weight
 from ebr_lightning.fisher.elementwise import by_channel
 from ebr_lightning.fisher.layer import Call, Use, rule_for, widened
 from ebr_lightning.fisher.linear import Affine
+from ebr_lightning.fisher.matrices import product
+
+_FEW_CHANNELS = 8
 
 
 class Window(NamedTuple):
@@ -46,17 +49,19 @@ class Window(NamedTuple):
         """(R, G, P, channels a group)."""
         return self._channels_last(images).flatten(1, -2).unflatten(-1, (self.groups, -1)).transpose(1, 2)
 
-    def patches(self, images: Tensor, counts: tuple[int, ...]) -> Tensor:
+    def patches(self, padded: Tensor, counts: tuple[int, ...]) -> Tensor:
         """The first `counts` windows along each axis, as (R, G, P, kernel x channels a group)."""
-        windows = self.padded(images).contiguous().unflatten(-1, (self.groups, -1))
+        windows, axes = padded.contiguous().unflatten(-1, (self.groups, -1)), len(self.kernel)
         for axis, (size, stride, step) in enumerate(
             zip(self.kernel, self.stride, self.dilation, strict=True)
         ):
             windows = windows.unfold(axis + 1, (size - 1) * step + 1, stride)[..., ::step]
             windows = windows.narrow(axis + 1, 0, counts[axis])
-        # With the channels last, patches are copied in long runs.
-        shifted = [windows[(..., *offset)] for offset in itertools.product(*map(range, self.kernel))]
-        return (shifted[0] if len(shifted) == 1 else torch.cat(shifted, -1)).flatten(1, -3).transpose(1, 2)
+        if windows.shape[axes + 2] >= _FEW_CHANNELS:
+            rows = windows.movedim(axes + 2, -1).flatten(axes + 2)  # Copied in runs along the channels.
+        else:
+            rows = torch.cat([windows[(..., *at)] for at in itertools.product(*map(range, self.kernel))], -1)
+        return rows.flatten(1, -3).transpose(1, 2)
 
     def as_kernels(self, matrices: Tensor) -> Tensor:
         """(n, G, channels, patch) in the layout of a weight."""
@@ -71,18 +76,48 @@ class Convolution(Affine):
 
     def input_rows(self, call: Call) -> Tensor:
         window = call.use.settings
-        return window.patches(widened(call.use.input), call.shape[-len(window.kernel) :])
+        return window.patches(window.padded(widened(call.use.input)), call.shape[-len(window.kernel) :])
 
     def gradient_rows(self, call: Call, gradient: Tensor) -> Tensor:
         return call.use.settings.pixels(gradient)
 
     def as_weight(self, matrices: Tensor) -> Tensor:
-        return self.calls[0].use.settings.as_kernels(matrices.mT)
+        return self.calls[0].use.settings.as_kernels(matrices)
+
+    def weight_gradients(self, a: Tensor, g: Tensor) -> Tensor:
+        return self.as_weight((a.mT @ g).mT)  # Several times quicker than `g^T a` for a small patch.
+
+    def input_moments(self) -> tuple[Tensor, Tensor, int] | None:
+        """The sums of `a a^T` and of `a`, and their count, without patches. None if those are no slower.
+
+        A patch is a stack of bands, each one pixel high. The blocks of `a a^T` whose bands lie equally far
+        apart sum the same products, but for a few at the edges of the image.
+        """
+        call, window = self.calls[0], self.calls[0].use.settings
+        (height, *others), size = call.shape[-len(window.kernel) :], window.kernel[0]
+        is_plain = len(self.calls) == window.groups == window.stride[0] == window.dilation[0] == 1
+        if not (is_plain and others and 1 < size < height and call.use.weight.shape[1] >= _FEW_CHANNELS):
+            return None
+        lines = window.padded(widened(call.use.input)).transpose(0, 1)
+        bands = window._replace(kernel=(1, *window.kernel[1:])).patches(lines, (call.rows, *others))[:, 0]
+
+        def products(start: int, stop: int, gap: int) -> Tensor:
+            return product(*(bands[start + shift : stop + shift].flatten(0, 1)[None] for shift in (0, gap)))
+
+        blocks = {}
+        for gap in range(size):
+            last = size - 1 - gap
+            middle = products(last, height, gap)
+            for top in range(last + 1):
+                block = middle + products(top, last, gap) + products(height, height + top, gap)
+                blocks[top + gap, top], blocks[top, top + gap] = block.mT, block
+        gram = torch.cat([torch.cat([blocks[i, j] for j in range(size)], 2) for i in range(size)], 1)
+        return gram, bands.sum(1).unfold(0, height, 1).sum(-1).reshape(1, -1), height * bands.shape[1]
 
     def per_example(self, role: str, g: Tensor, part: slice = slice(None)) -> Tensor:
         call, shape = self.calls[0], self.weights[role].shape
         is_plain = len(self.calls) == 1 and len(shape) == 4 and call.rows == self.samples
-        is_suited = is_plain and g.is_cpu and not torch.is_grad_enabled() and shape[1] >= 8
+        is_suited = is_plain and g.is_cpu and not torch.is_grad_enabled() and shape[1] >= _FEW_CHANNELS
         if not is_suited or isinstance(call.layout, Tensor):
             return super().per_example(role, g, part)
         # With each sample as a group of channels, the convolution's own kernel does it, without patches.
@@ -114,10 +149,10 @@ class TransposedConvolution(Affine):
 
     def gradient_rows(self, call: Call, gradient: Tensor) -> Tensor:
         window = call.use.settings
-        return window.patches(gradient, call.use.input.shape[-len(window.kernel) :])
+        return window.patches(window.padded(gradient), call.use.input.shape[-len(window.kernel) :])
 
     def as_weight(self, matrices: Tensor) -> Tensor:
-        return self.calls[0].use.settings.as_kernels(matrices)
+        return self.calls[0].use.settings.as_kernels(matrices.mT)
 
 
 @rule_for(torch.conv1d, torch.conv2d, torch.conv3d)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from ebr_lightning.fisher.gradients import Pass
-from ebr_lightning.fisher.layer import Layer, parts, total
+from ebr_lightning.fisher.layer import Layer, parts, summed_squares
 from ebr_lightning.fisher.matrices import Norms, diagonal_norms
 from ebr_lightning.fisher.structure import Structure, of_kind
 from ebr_lightning.fisher.weights import Weight, layer_of, may_overlap
@@ -19,22 +19,19 @@ def squared_gradients(passes: Iterable[Pass], summed: bool) -> Iterator[tuple[We
         by_layer = {layer: layer.g(each) for layer, each in gradients}
         tied = _tied(by_layer)
         for name, uses in tied.items():
-            weight, squares = _squares_of_tied(name, uses, by_layer)
-            yield weight, squares.sum() if summed else squares
+            yield _squares_of_tied(name, uses, by_layer, summed)
         for layer, g in by_layer.items():
             roles = [role for role, weight in layer.weights.items() if weight.name not in tied]
             if g.shape[2] > 1 or g.requires_grad or len(roles) < len(layer.weights):
-                yield from _terms(layer, roles, g, summed)
+                yield from ((layer.weights[role], layer.squares(role, g, summed)) for role in roles)
             elif layer in pooled:
                 pooled[layer].addcmul_(g, g)
             else:  # A weight that is used once a sample needs only the sum of g^2 over the passes.
                 pooled[layer] = g.square()
     for layer, squares in pooled.items():
-        yield from _terms(layer, layer.weights, squares.sqrt_(), summed)
-
-
-def _terms(layer: Layer, roles: Iterable[str], g: Tensor, summed: bool) -> Iterator[tuple[Weight, Tensor]]:
-    return ((layer.weights[role], (layer.trace if summed else layer.squares)(role, g)) for role in roles)
+        yield from (
+            (weight, layer.from_squares(role, squares, summed)) for role, weight in layer.weights.items()
+        )
 
 
 def _tied(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, str]]]:
@@ -47,25 +44,30 @@ def _tied(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, str]]]:
 
 
 def _squares_of_tied(
-    name: str, uses: Sequence[tuple[Layer, str]], by_layer: Mapping[Layer, Tensor]
+    name: str, uses: Sequence[tuple[Layer, str]], by_layer: Mapping[Layer, Tensor], summed: bool
 ) -> tuple[Weight, Tensor]:
     first, first_role = uses[0]
     shape = first.weights[first_role].parameter_shape
 
-    def squares(part: slice) -> Tensor:
+    def per_example(part: slice) -> Tensor:
         rows = by_layer[first].new_zeros(len(by_layer[first][part]), shape.numel())
         for layer, role in uses:
             layer.weights[role].within(rows).add_(layer.per_example(role, by_layer[layer], part))
-        return rows.square().sum(0)
+        return rows.view(-1, *shape)
 
-    return Weight.whole(name, shape), total(map(squares, parts(first.samples, shape.numel()))).view(shape)
+    return Weight.whole(name, shape), summed_squares(
+        map(per_example, parts(by_layer[first], shape.numel())), summed
+    )
 
 
 class Diagonal(Structure):
     def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
         for weight, term in squared_gradients(passes, summed=False):
-            diagonal = self.slot(f"diagonal/{weight.name}", weight.parameter_shape, term)
-            weight.within(diagonal.view(-1)).add_(term)
+            key = f"diagonal/{weight.name}"
+            if weight.is_whole:
+                self.add_to(key, term)
+            else:
+                weight.within(self.slot(key, weight.parameter_shape, term).view(-1)).add_(term)
 
     @staticmethod
     def blocks(sums: Mapping[str, Tensor]) -> list[tuple[str, Norms]]:

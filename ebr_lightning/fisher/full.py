@@ -31,7 +31,8 @@ class Full(Structure):
         for gradients in passes:
             by_layer = [(layer, layer.g(each)) for layer, each in gradients]
             like = by_layer[0][1]
-            for part in parts(len(like), self.size):
+            # Adding to the matrix reads all of it, so the parts are larger than the cache would have them.
+            for part in parts(like, max(1, self.size // 32)):
                 rows = like.new_zeros(len(like[part]), self.size)
                 for layer, g in by_layer:
                     for role, weight in layer.weights.items():

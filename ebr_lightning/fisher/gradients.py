@@ -143,7 +143,7 @@ class Gradients:
         for group in groups.values():
             rule, weights = group[0].use.rule, list(group[0].weights.values())
             parameters = frozenset(self._parameters[weight.name] for weight in weights)
-            is_whole = all(weight == Weight.whole(weight.name, weight.parameter_shape) for weight in weights)
+            is_whole = all(weight.is_whole for weight in weights)
             # The name keys K-FAC's factors, so it must be the same on every batch and rank, and unique.
             own = (name for name, module in owners[parameters] if is_whole and rule.is_rule_of(module))
             details = [rule.__name__, *(f"{w.name} {list(w.shape)} {w.strides} {w.offset}" for w in weights)]

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from ebr_lightning.fisher.convolutions import Convolution
 from ebr_lightning.fisher.diagonal import Diagonal
 from ebr_lightning.fisher.gradients import NAME_SUFFIX, Pass
 from ebr_lightning.fisher.layer import Call, Layer, joined
@@ -51,8 +53,10 @@ class Kfac(Diagonal):
 
         super().add(layers, unfactored(), masks)
         for layer in factored:
-            rows = _flat(list(map(layer.input_rows, layer.calls)))
-            self._add_inputs(layer, rows[:, ~padding[layer]] if layer in padding else rows)
+            if layer in padding and padding[layer].any():
+                self._add_inputs(layer, _flat(list(map(layer.input_rows, layer.calls)))[:, ~padding[layer]])
+            elif not self._add_moments(layer):
+                self._add_inputs(layer, _flat(list(map(layer.input_rows, layer.calls))))
 
     def _add_gradients(
         self, layer: Layer, gradients: list[Tensor], masks: list[Tensor], padding: dict[Layer, Tensor]
@@ -67,6 +71,21 @@ class Kfac(Diagonal):
                 )
             # A position that reaches the outputs is not this layer's padding, whatever a mask says.
             padding[layer] &= ~rows.any(dim=(0, 2))
+
+    def _add_moments(self, layer: Layer) -> bool:
+        """Whether the layer had a shorter way to its A."""
+        weight = layer.weights.get("weight")
+        is_whole = weight is not None and weight.shape[1:].numel() <= self.options.max_factor_size
+        moments = layer.input_moments() if is_whole and isinstance(layer, Convolution) else None
+        if moments is None:
+            return False
+        factor, column, count = moments
+        if "bias" in layer.weights:
+            row = functional.pad(column, (0, 1), value=count)[:, None]
+            factor = torch.cat([torch.cat([factor, column[..., None]], 2), row], 1)
+        self.add_to(f"A/{layer.name}", factor)
+        self.add_to(f"rows/{layer.name}", torch.full((), count, device=factor.device))
+        return True
 
     def _add_inputs(self, layer: Layer, rows: Tensor) -> None:
         self.add_to(f"rows/{layer.name}", torch.full((), rows.shape[1], device=rows.device))

@@ -19,8 +19,8 @@ from torch.autograd.graph import GradientEdge
 from ebr_lightning.fisher.rows import Layout, by_sample
 from ebr_lightning.fisher.weights import Weight
 
-# Per-example gradients are formed this many elements at a time.
-_ELEMENTS_AT_ONCE = 2**24
+# A CPU forms this many elements of per-example gradients at a time, so that they stay in its cache.
+_ELEMENTS_AT_ONCE = 2**19
 
 
 class Use(NamedTuple):
@@ -92,24 +92,34 @@ class Layer(ABC):
             return g[part].sum(2).reshape(len(g[part]), *self.weights[role].shape)
         return self.weight_gradients(self.a[part], g[part])
 
-    def squares(self, role: str, g: Tensor) -> Tensor:
-        """Squared per-example gradients, summed over the samples: N times the diagonal of the Fisher."""
-        slices = parts(self.samples, math.prod(self.weights[role].shape))
-        return total(self.per_example(role, g, part).square().sum(0) for part in slices)
+    def squares(self, role: str, g: Tensor, summed: bool) -> Tensor:
+        """Squared per-example gradients, summed over the samples: N times the diagonal of the Fisher.
 
-    def trace(self, role: str, g: Tensor) -> Tensor:
-        """The sum of `squares`, which a rule may know a shorter way to."""
-        return self.squares(role, g).sum()
+        With `summed`, only their total, to which a rule may know a shorter way.
+        """
+        slices = parts(g, self.weights[role].shape.numel())
+        return summed_squares((self.per_example(role, g, part) for part in slices), summed)
+
+    def from_squares(self, role: str, squared: Tensor, summed: bool) -> Tensor:
+        """`squares` where T is 1, given the square of `g`, or the sum of those of many backward passes."""
+        if role == "weight":
+            return self.squares(role, squared.sqrt(), summed)
+        return squared.sum() if summed else squared.sum(0).reshape(self.weights[role].shape)
 
     def _by_sample(self, rows: list[Tensor]) -> Tensor:
         layouts = (call.layout for call in self.calls)
         return joined([by_sample(*each, self.samples) for each in zip(rows, layouts, strict=True)], dim=2)
 
 
-def parts(samples: int, elements_per_sample: int) -> Iterator[slice]:
-    """Slices of the samples whose per-example gradients are small enough to hold."""
-    step = max(1, _ELEMENTS_AT_ONCE // elements_per_sample)
-    return (slice(start, start + step) for start in range(0, samples, step))
+def parts(g: Tensor, elements_per_sample: int) -> Iterator[slice]:
+    """Slices of the samples in `g` whose per-example gradients are small enough to hold."""
+    step = max(1, _ELEMENTS_AT_ONCE * (1 if g.is_cpu else 32) // elements_per_sample)
+    return (slice(start, start + step) for start in range(0, len(g), step))
+
+
+def summed_squares(per_example: Iterator[Tensor], summed: bool) -> Tensor:
+    """Over the samples of all parts. With `summed`, over the entries too."""
+    return total(each.square().sum() if summed else each.square().sum(0) for each in per_example)
 
 
 def total(terms: Iterator[Tensor]) -> Tensor:

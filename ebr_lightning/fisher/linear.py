@@ -1,6 +1,5 @@
 """The rules for products with a matrix, to which K-FAC applies. `layer.py` explains the shapes."""
 
-import math
 from abc import abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ebr_lightning.fisher.layer import Call, Layer, Use, rule_for, widened
+from ebr_lightning.fisher.matrices import product
 
 
 class Affine(Layer):
@@ -17,32 +17,33 @@ class Affine(Layer):
 
     @abstractmethod
     def as_weight(self, matrices: Tensor) -> Tensor:
-        """(n, G, I, O) as (n, *weight.shape)."""
+        """(n, G, O, I) as (n, *weight.shape)."""
 
     def weight_gradients(self, a: Tensor, g: Tensor) -> Tensor:
-        return self.as_weight(a.mT @ g)
+        return self.as_weight(g.mT @ a)
 
-    def squares(self, role: str, g: Tensor) -> Tensor:
-        if role == "bias" or g.shape[2] > 1:
-            return super().squares(role, g)
-        a, g = self.a.transpose(0, 2), g.transpose(0, 2)
-        return self.weight_gradients(a.square(), g.square())[0]
-
-    def trace(self, role: str, g: Tensor) -> Tensor:
+    def squares(self, role: str, g: Tensor, summed: bool) -> Tensor:
         _, groups, positions, outputs = g.shape
-        inputs = math.prod(self.weights[role].shape) // (groups * outputs)
-        if role == "bias" or (positions > 1 and positions * (inputs + outputs) > inputs * outputs):
-            return super().trace(role, g)
-        # |a^T g|^2 = <a a^T, g g^T>, and these T x T matrices are smaller than a gradient.
-        return (self._input_overlaps * _overlaps(g)).sum()
+        inputs = self.weights[role].shape.numel() // (groups * outputs)
+        if positions == 1:
+            return self.from_squares(role, g.square(), summed)
+        if role == "weight" and summed and positions * (inputs + outputs) <= inputs * outputs:
+            # |g^T a|^2 = <a a^T, g g^T>, and these T x T matrices are smaller than a gradient.
+            return (self._input_overlaps * (g @ g.mT)).sum()
+        return super().squares(role, g, summed)
+
+    def from_squares(self, role: str, squared: Tensor, summed: bool) -> Tensor:
+        if role == "bias":
+            return super().from_squares(role, squared, summed)
+        if summed:
+            return (self.a.square().sum(-1) * squared.sum(-1)).sum()
+        return self.as_weight(
+            product(*(each[:, :, 0].transpose(0, 1) for each in (squared, self.a.square())))[None]
+        )[0]
 
     @cached_property
     def _input_overlaps(self) -> Tensor:
-        return _overlaps(self.a)
-
-
-def _overlaps(rows: Tensor) -> Tensor:
-    return rows.square().sum(-1, keepdim=True) if rows.shape[2] == 1 else rows @ rows.mT
+        return self.a @ self.a.mT
 
 
 class Linear(Affine):
@@ -55,7 +56,7 @@ class Linear(Affine):
         return gradient.reshape(call.rows, 1, 1, -1)
 
     def as_weight(self, matrices: Tensor) -> Tensor:
-        return matrices[:, 0].mT
+        return matrices[:, 0]
 
 
 class Product(Linear):
@@ -64,7 +65,7 @@ class Product(Linear):
     module_names = ("Conv1D",)
 
     def as_weight(self, matrices: Tensor) -> Tensor:
-        return matrices[:, 0]
+        return matrices[:, 0].mT
 
 
 @rule_for(functional.linear)
@@ -100,19 +101,13 @@ class Embedding(Layer):
         gradients = g.new_zeros(len(g), *self.weights["weight"].shape)
         return gradients.scatter_add_(1, a.expand_as(g)[:, 0], g[:, 0])
 
-    def squares(self, role: str, g: Tensor) -> Tensor:
-        indices, rows = self._touched_rows(g)
-        return g.new_zeros(self.weights[role].shape).index_add_(0, indices, rows.square())
-
-    def trace(self, role: str, g: Tensor) -> Tensor:
-        return self._touched_rows(g)[1].square().sum()
-
-    def _touched_rows(self, g: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows of each sample's gradient that are not zero, and their indices in the table."""
-        size = self.weights["weight"].shape[0]
-        offsets = size * torch.arange(self.samples, device=g.device)
+    def squares(self, role: str, g: Tensor, summed: bool) -> Tensor:
+        # Only the rows that a sample looked up have a gradient.
+        shape = self.weights[role].shape
+        offsets = shape[0] * torch.arange(self.samples, device=g.device)
         pairs, slots = (self.a.flatten(1) + offsets[:, None]).flatten().unique(return_inverse=True)
-        return pairs % size, g.new_zeros(len(pairs), g.shape[-1]).index_add_(0, slots, g.flatten(0, 2))
+        squares = g.new_zeros(len(pairs), shape[1]).index_add_(0, slots, g.flatten(0, 2)).square()
+        return squares.sum() if summed else g.new_zeros(shape).index_add_(0, pairs % shape[0], squares)
 
 
 @rule_for(functional.embedding)

@@ -20,6 +20,13 @@ class Norms(NamedTuple):
     spectral_norm: float
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left^T right` for each group: (G, R, I) and (G, R, O) give (G, I, O)."""
+    if len(left) == 1 and not torch.is_grad_enabled() and onednn.suits(left, right.shape[-1]):
+        return onednn.product(left[0], right[0])[None]
+    return left.mT @ right
+
+
 def add_gram_(upper: Tensor, rows: Tensor) -> None:
     """Add `rows^T rows` to (G, D, D) matrices, for rows (G, R, D). The lower triangle is undefined."""
     size = rows.shape[-1]

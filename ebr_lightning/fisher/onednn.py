@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
+from ebr_lightning._core.private import onednn_linear
+
 ENABLED = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 # Below this many multiplications, setting oneDNN up costs more than it saves.
@@ -26,23 +28,27 @@ def suits(rows: Tensor, columns: int) -> bool:
     return eligible and rows.numel() * columns >= _FEWEST_PRODUCTS and not torch.is_autocast_enabled("cpu")
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left^T right`."""
+    whole = len(left) - len(left) % _BATCH
+    if whole < 8 * max(left.shape[1], right.shape[1]):
+        return onednn_linear(left.T.contiguous(), right.T.contiguous())
+    # The weight gradient of a 1 x 1 convolution is this product, and reads tall rows without a transpose.
+    outputs, images = (each[:whole].unflatten(0, (_BATCH, -1, 1)).movedim(-1, 1) for each in (left, right))
+    result = conv2d_weight(images, (left.shape[1], right.shape[1], 1, 1), outputs)[..., 0, 0]
+    return result if whole == len(left) else result.addmm_(left[whole:].T, right[whole:])
+
+
 def add_gram_(upper: Tensor, rows: Tensor) -> None:
     """Add `rows^T rows` to the upper triangle of one matrix."""
-    count, size = rows.shape
-    if size <= 2 * _STRIP and count >= _BATCH * size:
-        # The weight gradient of a 1 x 1 convolution is this product, and reads tall rows without a transpose.
-        whole = count - count % _BATCH
-        images = rows[:whole].reshape(_BATCH, -1, 1, size).permute(0, 3, 1, 2)
-        upper += conv2d_weight(images, (size, size, 1, 1), images)[..., 0, 0]
-        if whole < count:
-            upper.addmm_(rows[whole:].T, rows[whole:])
+    size = rows.shape[1]
+    if size <= _STRIP:
+        upper += product(rows, rows)
         return
     columns = rows.T.contiguous()
     for start in range(0, size, _STRIP):
         strip = slice(start, start + _STRIP)
-        upper[strip, start:] += torch.ops.mkldnn._linear_pointwise(
-            columns[strip], columns[start:], None, "none", [], ""
-        )
+        upper[strip, start:] += onednn_linear(columns[strip], columns[start:])
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

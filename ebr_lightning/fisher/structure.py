@@ -41,7 +41,11 @@ class Structure(ABC):
         return self.sums[key]
 
     def add_to(self, key: str, term: Tensor) -> None:
-        self.slot(key, term.shape, term).add_(term)
+        """Takes `term` over, which must not be used again."""
+        if key in self.sums:
+            self.sums[key] += term
+        else:
+            self.sums[key] = term.contiguous()
 
     def note(self, key: str, device: torch.device) -> None:
         """Keep a fact as a key of the sums, so that it is saved, merged and reset with them."""

@@ -40,6 +40,10 @@ class Weight(NamedTuple):
         return None if repeats_entries else view
 
     @property
+    def is_whole(self) -> bool:
+        return self == self.whole(self.name, self.parameter_shape)
+
+    @property
     def end(self) -> int:
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 

@@ -127,6 +127,7 @@ CASES = {
         lambda: _headed(nn.Conv2d(16, 2, 2, (2, 1), 1, (1, 2), groups=2, padding_mode="circular"), width=18),
         (16, 4, 3),
     ),
+    "wide cnn": (lambda: _headed(nn.Conv2d(1, 8, 1), nn.Tanh(), nn.Conv2d(8, 1, 2), width=6), (1, 4, 3)),
     "conv, view": (lambda: Net(lambda m, x: m.conv(x).view(len(x), -1), conv=nn.Conv2d(2, 2, 2)), (2, 3, 2)),
     "batch norm": (
         lambda: _headed(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.ReLU(inplace=True), width=12),

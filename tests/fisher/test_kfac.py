@@ -2,14 +2,18 @@ import math
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from ebr_lightning.fisher import forward, onednn
 from ebr_lightning.fisher.matrices import add_gram_, gram_norms
+from ebr_lightning.geometry import kfac_norm_penalty
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
 from tests.fisher.models import Net, build
 from tests.fisher.reference import assert_same, dense_fisher, expected_results, norms
+from tests.fisher.test_against_dense import pairs
 
 
 @pytest.mark.parametrize("case", ["mlp", "cnn"])
@@ -135,3 +139,22 @@ def test_float32_fast_paths_match_float64(structure, monkeypatch):
     monkeypatch.setattr(forward, "_PIXELS_AT_ONCE", 30 * 400)
     assert_same(fisher_information(model.float(), x, **options), expected, rel=1e-4)
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
+
+
+@settings(max_examples=25)
+@given(pairs(1, 4), st.integers(1, 2), pairs(0, 2), st.integers(1, 2), st.booleans(), st.booleans())
+def test_a_convolution_is_a_linear_layer_on_its_patches(kernel, stride, padding, dilation, bias, is_3d):
+    torch.manual_seed(0)
+    window = {"kernel_size": kernel, "stride": (1, stride), "padding": padding, "dilation": (1, dilation)}
+    conv, x = nn.Conv2d(8, 2, **window, bias=bias).double(), torch.randn(3, 8, 6, 7, dtype=torch.float64)
+    linear = nn.Linear(conv.weight[0].numel(), 2, bias).double()
+    linear.weight.data, linear.bias = conv.weight.data.flatten(1), conv.bias
+    on_patches = Net(lambda m, x: m.layer(nn.functional.unfold(x, **window).mT).tanh().sum(1), layer=linear)
+    expected = fisher_information(on_patches, x, fisher_type="exact")
+    if is_3d:
+        sizes = {name: (*pair, int(name != "padding")) for name, pair in window.items()}
+        conv, x = nn.Conv3d(8, 2, **sizes, bias=bias), x[..., None]
+        conv.weight.data, conv.bias = linear.weight.data.view_as(conv.weight), linear.bias
+    model = Net(lambda m, x: m.layer(x).tanh().flatten(2).sum(2), layer=conv)
+    assert_same(fisher_information(model, x, fisher_type="exact"), expected)
+    torch.testing.assert_close(kfac_norm_penalty(model, x), expected["frobenius_norm"])

@@ -60,6 +60,7 @@ def test_exact_penalties_equal_the_metric(name):
         "cross-attention",
         "packed experts",
         "prototypes",
+        "wide cnn",
     ],
 )
 @pytest.mark.parametrize("penalty", [fisher_trace_penalty, kfac_norm_penalty])
