@@ -19,22 +19,22 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 
 bench: .venv/has-bench
-	$(BIN)/python -m benchmarks.kernels $(ARGS)
+	$(BIN)/python -m benchmarks.speed.kernels $(ARGS)
 
 # Everything that needs a GPU, sized for 16 GB and ten minutes.
 # Where all is installed already: make gpu-check BIN=/path/to/bin -o .venv/has-dev
 gpu-check: .venv/has-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
 	$(BIN)/python -m pytest -n 2 --dist loadfile -k "not numba" $(GPU_TESTS) $(ARGS)
-	$(BIN)/python -m benchmarks.kernels --quick --seconds 2
-	$(BIN)/python -m benchmarks.steps --quick --seconds 2 --mlp 784-10-10-10-10-10:relu:1000 --mlp 1024-1024-1024-1024-1024:gelu:16384
+	$(BIN)/python -m benchmarks.speed.kernels --quick --seconds 2
+	$(BIN)/python -m benchmarks.speed.steps --quick --seconds 2 --mlp 784-10-10-10-10-10:relu:1000 --mlp 1024-1024-1024-1024-1024:gelu:16384
 
 .venv/has-torch:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
 	touch $@
 
-.venv/has-peers: benchmarks/fisher_peers.txt .venv/has-torch
+.venv/has-peers: benchmarks/speed/fisher_peers.txt .venv/has-torch
 	$(BIN)/pip install --quiet --no-deps --requirement $<
 	touch $@
 

@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
-from benchmarks.datasets import DatasetError, load_idx_folder
+from benchmarks.harness.datasets import DatasetError, load_idx_folder
 from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor, diagnose, write_report
 
 DEPTH = 30

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import kernels, peers, steps
+from benchmarks.speed import kernels, peers, steps
 from tests.reference import assert_near, reference_penalty, value_and_gradient
 
 
@@ -56,7 +56,7 @@ def test_a_bad_shape_shows_the_form(text):
 )
 def test_fused_layers_move_no_extra_activations(activation, extra_tensors):
     pytest.importorskip("triton")
-    from benchmarks.costs import traffic
+    from benchmarks.speed.costs import traffic
 
     row = traffic(activation, rows=16384, width=8, depth=2)
     assert row["bytes moved"] < 0.05

@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from benchmarks import paper, suite
-from benchmarks.suite_tasks import HARD, ORDINARY
-from benchmarks.training.results import cell
-from benchmarks.training.train_stacked import StackedRun
+from benchmarks.experiments import paper, suite
+from benchmarks.experiments.suite_tasks import HARD, ORDINARY
+from benchmarks.harness.results import cell
+from benchmarks.harness.train_stacked import StackedRun
 from ebr_lightning import options
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import datasets
-from benchmarks.datasets import DatasetError, load_cifar10, load_cifar10n, load_idx_folder
+from benchmarks.harness import datasets
+from benchmarks.harness.datasets import DatasetError, load_cifar10, load_cifar10n, load_idx_folder
 
 IMAGES = "train-images-idx3-ubyte.gz"
 BATCHES = [f"data_batch_{number}" for number in range(1, 6)] + ["test_batch"]

@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.datasets import Splits, load_idx_folder
-from benchmarks.paper import equation_1
-from benchmarks.suite_tasks import RECIPE
-from benchmarks.training import redo, train_lightning
-from benchmarks.training.data import prepare
-from benchmarks.training.models import build
-from benchmarks.training.spec import Method, Task
-from benchmarks.training.stacked import _dropout_mask
-from benchmarks.training.train_stacked import StackedRun
+from benchmarks.experiments.paper import equation_1
+from benchmarks.experiments.suite_tasks import RECIPE
+from benchmarks.harness import redo, train_lightning
+from benchmarks.harness.data import prepare
+from benchmarks.harness.datasets import Splits, load_idx_folder
+from benchmarks.harness.models import build
+from benchmarks.harness.spec import Method, Task
+from benchmarks.harness.stacked import _dropout_mask
+from benchmarks.harness.train_stacked import StackedRun
 
 TASK = Task(widths=(16, 6, 6), init="default", epochs=2, batch_size=50, learning_rate=0.01)
 SEEDS = [3, 4]

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from benchmarks import sass
-from benchmarks.machine_code import HARDEST, WITHIN_BUDGET, Case, launches, measure
-from benchmarks.stub_driver import StubDriver
+from benchmarks.speed import sass
+from benchmarks.speed.machine_code import HARDEST, WITHIN_BUDGET, Case, launches, measure
+from benchmarks.speed.stub_driver import StubDriver
 from ebr_kernels import Activation, Squash, maths, signed_sums
 from ebr_kernels.fused import binding, launch, precise, quick, support
 from ebr_kernels.fused.sums import sums_forward

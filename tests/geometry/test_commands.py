@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
-from benchmarks import dropout_noisy, dropout_rates, dropout_runs, geometry_cost
-from benchmarks.datasets import Splits
+from benchmarks.experiments import dropout_noisy, dropout_rates, dropout_runs
+from benchmarks.harness.datasets import Splits
+from benchmarks.speed import geometry_cost
 from examples import dropout_projections
 
 

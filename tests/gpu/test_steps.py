@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.timing import replayable
+from benchmarks.harness.timing import replayable
 from ebr_kernels.backends import backend_name, select
 from ebr_lightning import EvidenceRegularizer
 from tests.reference import DEVICE, reference_penalty

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from benchmarks.timing import replayable
+from benchmarks.harness.timing import replayable
 from ebr_lightning import EvidenceRegularizer, paused
 from tests.models.harness import Model, check, gradients, linears, overwritten_later
 from tests.reference import DEVICE, assert_near

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import datasets
-from benchmarks.datasets import Splits
-from benchmarks.timing import environment
-from benchmarks.training import train_lightning
-from benchmarks.training.data import prepare
-from benchmarks.training.results import Results
-from benchmarks.training.spec import Measurement, Method, Task
-from benchmarks.training.train_stacked import StackedRun, default_strengths
+from benchmarks.harness import datasets, train_lightning
+from benchmarks.harness.data import prepare
+from benchmarks.harness.datasets import Splits
+from benchmarks.harness.results import Results
+from benchmarks.harness.spec import Measurement, Method, Task
+from benchmarks.harness.timing import environment
+from benchmarks.harness.train_stacked import StackedRun, default_strengths
 from ebr_lightning import options
 from ebr_lightning.centering import limit
 from ebr_lightning.centering import start as centering

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.tables import Row
+from benchmarks.harness.tables import Row
 from ebr_lightning.metrics import FisherInformation
 
 RESNET, GPT2 = "microsoft/resnet-50", "distilbert/distilgpt2"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.training.spec import Method, Task
+from benchmarks.harness.spec import Method, Task
 
 
 class Row(NamedTuple):

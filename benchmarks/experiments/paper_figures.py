@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.training.results import Grid, final, standard_error
+from benchmarks.harness.results import Grid, final, standard_error
 
 _LABELS = {
     "train_loss": "Training loss",

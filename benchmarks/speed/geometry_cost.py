@@ -1,6 +1,6 @@
 """The time of a training step with each geometry penalty, as a multiple of a plain step's.
 
-python -m benchmarks.geometry_cost
+python -m benchmarks.speed.geometry_cost
 """
 
 import argparse
@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.fisher import cnn, mlp
-from benchmarks.tables import Row, publish
-from benchmarks.timing import environment, interleaved
+from benchmarks.harness.tables import Row, publish
+from benchmarks.harness.timing import environment, interleaved
+from benchmarks.speed.fisher import cnn, mlp
 from ebr_lightning import geometry
 
 BATCH_SIZE = 128

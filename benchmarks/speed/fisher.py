@@ -1,7 +1,7 @@
 """Speed of the Fisher information beside curvlinops, BackPACK and ASDL, on one CPU thread.
 
-python -m benchmarks.fisher            # speed
-python -m benchmarks.fisher --memory   # ResNet-50 and distilgpt2, which it downloads
+python -m benchmarks.speed.fisher            # speed
+python -m benchmarks.speed.fisher --memory   # ResNet-50 and distilgpt2, which it downloads
 """
 
 import argparse
@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks import fisher_memory
-from benchmarks.tables import Row, publish
-from benchmarks.timing import environment, interleaved
+from benchmarks.harness.tables import Row, publish
+from benchmarks.harness.timing import environment, interleaved
+from benchmarks.speed import fisher_memory
 from ebr_lightning.fisher import onednn
 
 CLASSES = 10
@@ -78,7 +78,7 @@ def own_passes(model: nn.Module, batches: list[tuple[Tensor, Tensor]], backward_
 
 def compare(name: str, work: str, rounds: int) -> list[Row]:
     """Median milliseconds of each library, once their results are seen to agree."""
-    from benchmarks import fisher_peers as peers  # The memory check runs without them.
+    from benchmarks.speed import fisher_peers as peers  # The memory check runs without them.
 
     torch.manual_seed(0)
     (make, count, size), (structure, fisher_type) = MODELS[name], work.split("-")

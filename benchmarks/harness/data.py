@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from benchmarks.datasets import Splits
-from benchmarks.training.spec import Task
+from benchmarks.harness.datasets import Splits
+from benchmarks.harness.spec import Task
 
 CLASSES = 10
 

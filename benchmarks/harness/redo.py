@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.training.stacked import StackedMLP
+from benchmarks.harness.stacked import StackedMLP
 
 INTERVAL = 200
 DORMANT_SCORE = 0.1

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.training.data import CLASSES
-from benchmarks.training.spec import Method, Task
+from benchmarks.harness.data import CLASSES
+from benchmarks.harness.spec import Method, Task
 
 PRETRAINED = "facebook/dinov2-small"
 

@@ -1,6 +1,6 @@
 """Dropout, EBR, the Fisher penalty and the curvature penalty, on images of which 40% have a wrong label.
 
-python -m benchmarks.dropout_noisy
+python -m benchmarks.experiments.dropout_noisy
 
 Each method's setting is the best of three on held-out images, whose labels are as noisy.
 """
@@ -15,13 +15,13 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from matplotlib.figure import Figure
 
-from benchmarks.datasets import Splits
-from benchmarks.dropout_runs import accuracy, fisher_norm, fit, start, summary
-from benchmarks.tables import Row, publish
-from benchmarks.timing import environment
-from benchmarks.training.data import prepare
-from benchmarks.training.models import build
-from benchmarks.training.spec import Method, Task
+from benchmarks.experiments.dropout_runs import accuracy, fisher_norm, fit, start, summary
+from benchmarks.harness.data import prepare
+from benchmarks.harness.datasets import Splits
+from benchmarks.harness.models import build
+from benchmarks.harness.spec import Method, Task
+from benchmarks.harness.tables import Row, publish
+from benchmarks.harness.timing import environment
 from ebr_lightning import EBRCallback, geometry
 from ebr_lightning.report import diagnose
 

@@ -1,6 +1,6 @@
 """What each monitor adds to a run at its default interval, with TensorBoard and CSV loggers.
 
-    python -m benchmarks.monitors [--device cuda] [--rounds 40] [--out FOLDER]
+    python -m benchmarks.speed.monitors [--device cuda] [--rounds 40] [--out FOLDER]
 
 Two whole runs differ by more than the monitors cost. So one run takes, in shuffled order, plain steps, steps
 on which a monitor waits and steps on which it measures; the overhead is one interval of those, over plain.
@@ -24,8 +24,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import Tensor, nn
 
-from benchmarks.tables import publish
-from benchmarks.timing import environment
+from benchmarks.harness.tables import publish
+from benchmarks.harness.timing import environment
 from ebr_lightning import FisherMonitor, HealthMonitor
 
 MONITORS = (HealthMonitor, FisherMonitor)

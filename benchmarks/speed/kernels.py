@@ -1,6 +1,6 @@
 """Times one layer's penalty against eager PyTorch and torch.compile, after checking that all agree.
 
-    python -m benchmarks.kernels [--quick] [--shape 8192x3072:gelu:bf16] [--shape 64x256x7x7:relu:fp16:nhwc]
+    python -m benchmarks.speed.kernels [--quick] [--shape 64x256x7x7:relu:fp16:nhwc]
 
 An activation's row gives the time that the penalty adds to its forward and backward pass. A "none" row
 times the forward pass of `evidence_penalty` alone. On a GPU the times are of CUDA graph replays.
@@ -16,10 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from benchmarks import peers
-from benchmarks.plots import plot_added_time
-from benchmarks.tables import publish
-from benchmarks.timing import added, common_arguments, environment, interleaved, replayable, rounds_within
+from benchmarks.harness.tables import publish
+from benchmarks.harness.timing import (
+    added,
+    common_arguments,
+    environment,
+    interleaved,
+    replayable,
+    rounds_within,
+)
+from benchmarks.speed import peers
+from benchmarks.speed.plots import plot_added_time
 from ebr_kernels import Activation, Part, Pool, activate_with_sums, pooled_penalty
 from ebr_lightning import Options, evidence_penalty
 

@@ -1,8 +1,8 @@
 """The experiments of Nuti, Cross and Rindler (2022), each with a table and a figure.
 
-    python -m benchmarks.paper [EXPERIMENT ...] [--quick] [--seeds 100 --device cuda]
-    python -m benchmarks.paper depth --dataset mnist --data FOLDER
-    python -m benchmarks.paper wide --dataset cifar10 --data FOLDER    # also needs CIFAR-10_human.pt
+    python -m benchmarks.experiments.paper [EXPERIMENT ...] [--quick] [--seeds 100 --device cuda]
+    python -m benchmarks.experiments.paper depth --dataset mnist --data FOLDER
+    python -m benchmarks.experiments.paper wide --dataset cifar10 --data FOLDER  # with CIFAR-10_human.pt
 
 noise (Table 1), learning-rate, variance, depth, neurons, wide (the CIFAR-10 net). The default is all.
 """
@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.paper_figures import plot_curves, plot_sweep
-from benchmarks.training.results import Grid, cell, final, markdown
-from benchmarks.training.runner import Runner, parser
-from benchmarks.training.spec import Method, Task
+from benchmarks.experiments.paper_figures import plot_curves, plot_sweep
+from benchmarks.harness.results import Grid, cell, final, markdown
+from benchmarks.harness.runner import Runner, parser
+from benchmarks.harness.spec import Method, Task
 
 
 def equation_1(strength: float) -> Method:

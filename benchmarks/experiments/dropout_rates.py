@@ -1,19 +1,19 @@
 """The K-FAC Fisher norm of a trained network against its dropout rate, in eval mode and with dropout left on.
 
-python -m benchmarks.dropout_rates                # Fashion-MNIST
-python -m benchmarks.dropout_rates --data FOLDER  # MNIST
+python -m benchmarks.experiments.dropout_rates                # Fashion-MNIST
+python -m benchmarks.experiments.dropout_rates --data FOLDER  # MNIST
 """
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.datasets import Splits
-from benchmarks.dropout_runs import accuracy, fisher_norm, fit, start, summary
-from benchmarks.tables import publish
-from benchmarks.timing import environment
-from benchmarks.training.models import build
-from benchmarks.training.spec import Method, Task
+from benchmarks.experiments.dropout_runs import accuracy, fisher_norm, fit, start, summary
+from benchmarks.harness.datasets import Splits
+from benchmarks.harness.models import build
+from benchmarks.harness.spec import Method, Task
+from benchmarks.harness.tables import publish
+from benchmarks.harness.timing import environment
 
 RATES = [step / 10 for step in range(10)]
 MODES = {"eval mode": False, "dropout left on": True}

@@ -11,11 +11,11 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
-from benchmarks.datasets import FASHION_MNIST, DatasetError, Splits, load_idx_folder
-from benchmarks.training.data import Batches
-from benchmarks.training.results import standard_error
-from benchmarks.training.spec import Method, Task
-from benchmarks.training.train_lightning import Supervised
+from benchmarks.harness.data import Batches
+from benchmarks.harness.datasets import FASHION_MNIST, DatasetError, Splits, load_idx_folder
+from benchmarks.harness.results import standard_error
+from benchmarks.harness.spec import Method, Task
+from benchmarks.harness.train_lightning import Supervised
 from ebr_lightning.metrics import FisherInformation
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.training.spec import Method, Task
+from benchmarks.harness.spec import Method, Task
 
 # Narrower products gain nothing from bfloat16.
 _MIN_BFLOAT16_WIDTH = 32

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.training.spec import Measurement
+from benchmarks.harness.spec import Measurement
 
 # Measurements by task and method.
 Grid = dict[str, dict[str, list[Measurement]]]

@@ -1,6 +1,6 @@
 """Times what the CPU kernels add to a model's first training step, with an empty cache and with a full one.
 
-    python -m benchmarks.first_use
+    python -m benchmarks.speed.first_use
 
 Each run is a new process. It takes a step with backend="torch" first, so that only the kernels are new.
 """
@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.tables import publish
-from benchmarks.timing import environment
+from benchmarks.harness.tables import publish
+from benchmarks.harness.timing import environment
 from ebr_kernels import Backend
 from ebr_lightning import EvidenceRegularizer
 

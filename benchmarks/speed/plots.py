@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.tables import Row
+from benchmarks.harness.tables import Row
 
 _OURS = {"ours": "#0b5cad", "callback": "#0b5cad", "regularizer": "#6aaee8"}
 _PEERS = ["#555555", "#999999", "#c97b1d", "#ecc089"]

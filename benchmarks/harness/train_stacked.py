@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 from tqdm import trange
 
-from benchmarks.datasets import Splits
-from benchmarks.training import redo
-from benchmarks.training.data import Batches
-from benchmarks.training.models import build
-from benchmarks.training.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
-from benchmarks.training.stacked import StackedMLP, cross_entropies
+from benchmarks.harness import redo
+from benchmarks.harness.data import Batches
+from benchmarks.harness.datasets import Splits
+from benchmarks.harness.models import build
+from benchmarks.harness.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
+from benchmarks.harness.stacked import StackedMLP, cross_entropies
 from ebr_lightning import StepLimit, center_hyperplanes, evidence_penalty
 from ebr_lightning.options import default_strength
 

@@ -1,6 +1,6 @@
 """The training suite: does the penalty help where training is hard, and is it harmless elsewhere?
 
-    python -m benchmarks.suite [--part PART ...] [--quick] [--seeds 16 --device cuda]
+    python -m benchmarks.experiments.suite [--part PART ...] [--quick] [--seeds 16 --device cuda]
 
 hard      15 tasks that go wrong in known ways
 ordinary  tasks that train well as they are; fine-tuning downloads a model from Hugging Face
@@ -11,10 +11,10 @@ ablation  what each piece of the recipe contributes
 import statistics
 from collections.abc import Mapping, Sequence
 
-from benchmarks.suite_tasks import PARTS, Row
-from benchmarks.training.results import Grid, cell, final, markdown
-from benchmarks.training.runner import Runner, parser
-from benchmarks.training.spec import Method
+from benchmarks.experiments.suite_tasks import PARTS, Row
+from benchmarks.harness.results import Grid, cell, final, markdown
+from benchmarks.harness.runner import Runner, parser
+from benchmarks.harness.spec import Method
 
 
 def run_grid(runner: Runner, rows: Mapping[str, Row], methods: Mapping[str, Method]) -> Grid:
@@ -59,7 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if grid and part == "hard":
             sections.append(f"## {part}: share of one-sided neurons\n\n{table(grid, 'one_sided', True)}")
     if not sections:
-        command.error("--task and --method match nothing. The names are in benchmarks/suite_tasks.py.")
+        command.error(
+            "--task and --method match nothing. The names are in benchmarks/experiments/suite_tasks.py."
+        )
     runner.report("\n\n".join(sections))
 
 

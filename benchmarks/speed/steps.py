@@ -1,6 +1,6 @@
 """Times what the penalty adds to a whole training step, through each interface and for each peer.
 
-    python -m benchmarks.steps [--quick] [--only 30x10] [--mlp 784-256-256:relu:128] [--compiled]
+    python -m benchmarks.speed.steps [--quick] [--only 30x10] [--mlp 784-256-256:relu:128] [--compiled]
 
 Every contender has a model and a Trainer of its own, with a CSV logger, and they take turns step by step.
 """
@@ -23,11 +23,11 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import Tensor
 from tqdm import tqdm
 
-from benchmarks import peers
-from benchmarks.models import Mlp, Network, ResNet, Transformer
-from benchmarks.plots import plot_added_time
-from benchmarks.tables import publish
-from benchmarks.timing import added, common_arguments, environment, interleaved, rounds_within
+from benchmarks.harness.tables import publish
+from benchmarks.harness.timing import added, common_arguments, environment, interleaved, rounds_within
+from benchmarks.speed import peers
+from benchmarks.speed.models import Mlp, Network, ResNet, Transformer
+from benchmarks.speed.plots import plot_added_time
 from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
 
 OURS = ("callback", "mixin", "regularizer")

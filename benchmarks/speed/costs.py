@@ -1,6 +1,6 @@
 """What the penalty costs in launches, memory traffic and memory, and how that grows. Needs no GPU.
 
-    python -m benchmarks.costs
+    python -m benchmarks.speed.costs
 
 Launches and bytes are those of the Triton path: its launches are counted and not run, and each tensor that
 an operation reads or writes counts once. Bytes are in units of one layer's activations, per layer.
@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.tables import publish
-from benchmarks.timing import added, common_arguments, environment, interleaved, rounds_within
+from benchmarks.harness.tables import publish
+from benchmarks.harness.timing import added, common_arguments, environment, interleaved, rounds_within
 from ebr_kernels.fused import launch
 from ebr_lightning import EvidenceRegularizer
 

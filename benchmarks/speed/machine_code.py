@@ -1,6 +1,6 @@
 """Compiles the kernels that real calls would launch, with no GPU, and reads their machine code.
 
-    python -m benchmarks.machine_code [--arch 90] [--only gelu] [--out FOLDER]
+    python -m benchmarks.speed.machine_code [--arch 90] [--only gelu] [--out FOLDER]
 
 Counts are instructions in the main loop for each element of the tensor, so idle lanes count against a case.
 "Budget used" is the time that the busiest pipe needs, over the time that an H100 needs to move the bytes: up
@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, get_args
 import torch
 import triton
 
-from benchmarks import sass
-from benchmarks.stub_driver import H100_PROCESSORS, Received, StubDriver
-from benchmarks.tables import publish
+from benchmarks.harness.tables import publish
+from benchmarks.speed import sass
+from benchmarks.speed.stub_driver import H100_PROCESSORS, Received, StubDriver
 from ebr_kernels.fused import launch
 from ebr_kernels.spec import Activation, ActivationName, Job, Squash
 

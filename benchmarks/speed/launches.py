@@ -1,6 +1,6 @@
 """Times the host's share of the Triton kernels, through a driver that does nothing. Needs no GPU.
 
-    python -m benchmarks.launches [--against CHECKOUT]
+    python -m benchmarks.speed.launches [--against CHECKOUT]
 
 Tensors are tiny and on the CPU, so a real driver and allocator would add a few microseconds to each side.
 `--against` times the kernels of another checkout in the same run.
@@ -15,10 +15,10 @@ from unittest import mock
 import torch
 import triton
 
-from benchmarks.machine_code import H100_BYTES_PER_SECOND
-from benchmarks.stub_driver import StubDriver
-from benchmarks.tables import publish
-from benchmarks.timing import common_arguments, environment, interleaved, rounds_within
+from benchmarks.harness.tables import publish
+from benchmarks.harness.timing import common_arguments, environment, interleaved, rounds_within
+from benchmarks.speed.machine_code import H100_BYTES_PER_SECOND
+from benchmarks.speed.stub_driver import StubDriver
 
 CPU = torch.device("cpu")
 CALLS = 100
@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--against", type=Path, help="the root of another checkout")
     arguments = parser.parse_args()
     StubDriver()
-    checkouts = {"ours": Path(__file__).parents[1], "theirs": arguments.against}
+    checkouts = {"ours": Path(__file__).parents[2], "theirs": arguments.against}
     calls = {side: calls_into(path) for side, path in checkouts.items() if path}
     runs = {f"{side} {name}": call for side in calls for name, call in calls[side].items()}
     rounds_within(0, runs, CPU)  # compiles

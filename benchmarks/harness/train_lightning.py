@@ -11,10 +11,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from benchmarks.datasets import Splits
-from benchmarks.training.data import Batches
-from benchmarks.training.models import build
-from benchmarks.training.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
+from benchmarks.harness.data import Batches
+from benchmarks.harness.datasets import Splits
+from benchmarks.harness.models import build
+from benchmarks.harness.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
 from ebr_lightning import CenteringCallback, EBRCallback
 from ebr_lightning.centering.limit import STEP_LIMIT
 

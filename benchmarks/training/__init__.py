@@ -1,1 +1,0 @@
-"""The harness that the training suite and the paper's experiments share."""
