@@ -2,17 +2,18 @@
 
     python -m benchmarks.experiments.suite [--part PART ...] [--quick] [--seeds 16 --device cuda]
 
-hard      15 tasks that go wrong in known ways
-ordinary  tasks that train well as they are; fine-tuning downloads a model from Hugging Face
-noisy     remedies for 40% wrong labels
-ablation  what each piece of the recipe contributes
+hard        tasks that go wrong in known ways
+ordinary    tasks that train well as they are; fine-tuning downloads a model from Hugging Face
+small-loss  ordinary tasks whose loss is far below 1: small targets, and a physics-informed net (PINN)
+noisy       remedies for 40% wrong labels
+ablation    what each piece of the recipe contributes
 """
 
 import statistics
 from collections.abc import Mapping, Sequence
 
 from benchmarks.experiments.suite_tasks import PARTS, Row
-from benchmarks.harness.results import Grid, cell, final, markdown
+from benchmarks.harness.results import Grid, cell, final, markdown, small_cell
 from benchmarks.harness.runner import Runner, parser
 from benchmarks.harness.spec import Method
 
@@ -31,7 +32,8 @@ def run_grid(runner: Runner, rows: Mapping[str, Row], methods: Mapping[str, Meth
 def table(grid: Grid, field: str, with_mean: bool) -> str:
     labels = list(dict.fromkeys(label for runs in grid.values() for label in runs))
     values = {name: [final(runs.get(label, []), field) for label in labels] for name, runs in grid.items()}
-    rows = [[name, str(max(map(len, row))), *map(cell, row)] for name, row in values.items()]
+    show = small_cell if field == "test_loss" else cell
+    rows = [[name, str(max(map(len, row))), *map(show, row)] for name, row in values.items()]
     if with_mean:
         means = [
             statistics.fmean(map(statistics.fmean, column)) for column in zip(*values.values(), strict=True)
@@ -54,7 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         rows = {name: row for name, row in rows.items() if any(text in name for text in options.task)}
         methods = {label: each for label, each in methods.items() if label in (options.method or methods)}
         grid = {name: runs for name, runs in run_grid(runner, rows, methods).items() if runs}
-        if grid:
+        if grid and part == "small-loss":
+            sections.append(f"## {part}: squared error\n\n{table(grid, 'test_loss', False)}")
+        elif grid:
             sections.append(f"## {part}: score\n\n{table(grid, 'test_score', part in ('hard', 'ablation'))}")
         if grid and part == "hard":
             sections.append(f"## {part}: share of one-sided neurons\n\n{table(grid, 'one_sided', True)}")

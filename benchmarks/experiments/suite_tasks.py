@@ -24,6 +24,8 @@ METHODS = {
 
 _RELU = Task(activation="relu", init="default")
 _WIDE_RELU = replace(_RELU, widths=(128,) * 4, epochs=20)
+_DEEP = Task(init="default", epochs=20)
+_DIGITS = Task(dataset="digits", init="default", label_noise=0.0, batch_size=128, epochs=150)
 _NOISY = "tanh 512-256-128-64-32, 40% wrong labels"
 
 HARD = {
@@ -41,6 +43,11 @@ HARD = {
     "ReLU x30, He init": Row(replace(_RELU, widths=(10,) * 30, init="he")),
     "ReLU 4 x 128, lr 0.03": Row(replace(_WIDE_RELU, learning_rate=0.03), seeds=4),
     "ReLU 4 x 128, lr 0.1": Row(replace(_WIDE_RELU, learning_rate=0.1), seeds=4),
+    "tanh 30 x 32, default init": Row(replace(_DEEP, widths=(32,) * 30), seeds=3),
+    "ReLU 20 x 64, default init": Row(replace(_DEEP, widths=(64,) * 20, activation="relu"), seeds=3),
+    "digits, tanh 24 x 20": Row(replace(_DIGITS, widths=(20,) * 24), seeds=4),
+    "digits, GELU 20 x 24": Row(replace(_DIGITS, widths=(24,) * 20, activation="gelu"), seeds=4),
+    "digits, ReLU 24 x 48": Row(replace(_DIGITS, widths=(48,) * 24, activation="relu"), seeds=4),
     _NOISY: Row(Task(widths=(512, 256, 128, 64, 32), label_noise=0.4, epochs=100), seeds=1),
 }
 
@@ -81,6 +88,16 @@ ORDINARY = {
     ),
 }
 
+_SMALL_TARGETS = replace(_CLEAN, model="scalar", dataset="small-targets", widths=(64, 64), epochs=25)
+_PINN = replace(_CLEAN, model="pinn", dataset="poisson", widths=(32,) * 3, learning_rate=0.003, epochs=5)
+
+# Ordinary tasks too, but judged by their squared error, as R² would round to 1.
+SMALL_LOSSES = {
+    "small targets, ReLU 2 x 64": Row(replace(_SMALL_TARGETS, activation="relu"), 3, _PLAIN),
+    "small targets, tanh 2 x 64": Row(_SMALL_TARGETS, 3, _PLAIN),
+    "PINN, tanh 3 x 32": Row(_PINN, 3, _PLAIN),
+}
+
 NOISY_METHODS = {
     "none": METHODS["none"],
     "noisy-label recipe": Method(
@@ -107,6 +124,7 @@ _ABLATED = ("tanh x15, lr 0.01", "ReLU x30, default init", "ReLU 4 x 128, lr 0.1
 PARTS = {
     "hard": (HARD, METHODS),
     "ordinary": (ORDINARY, METHODS),
+    "small-loss": (SMALL_LOSSES, METHODS),
     "noisy": ({_NOISY: HARD[_NOISY]}, NOISY_METHODS),
     "ablation": ({name: HARD[name]._replace(seeds=3) for name in _ABLATED}, ABLATIONS),
 }

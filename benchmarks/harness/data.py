@@ -26,6 +26,9 @@ def prepare(splits: Splits, task: Task, validation: bool = False) -> Splits:
         test_labels[:test],
     )
 
+    if labels.is_floating_point():
+        return Splits(images, labels, test_images, test_labels)
+
     generator = torch.Generator().manual_seed(0)
     changed = torch.randperm(len(labels), generator=generator)[: round(task.label_noise * len(labels))]
     labels = labels.clone()

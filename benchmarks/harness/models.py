@@ -22,6 +22,8 @@ def build(task: Task, method: Method, features: int, seed: int) -> nn.Module:
             return mlp(task, method, features, CLASSES)
         case "regression":
             return mlp(task, method, features, features)
+        case "scalar" | "pinn":
+            return mlp(task, method, features, 1)
         case "cnn":
             return cnn(task, method)
         case "transformer":

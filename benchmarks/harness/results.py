@@ -32,7 +32,7 @@ class Results:
     def add(self, labels: Mapping[str, str], measurements: Iterable[Measurement]) -> None:
         """The file is replaced in one step, so it always holds whole runs."""
         new = [
-            {**labels, **{name: round(value, 4) for name, value in each._asdict().items()}}
+            {**labels, **{name: f"{value:.5g}" for name, value in each._asdict().items()}}
             for each in measurements
         ]
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ class Results:
         with self.path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.DictReader(file)
             if reader.fieldnames != _COLUMNS:
-                raise ValueError(f"{self.path} is not a results file. Move it, or choose another --output.")
+                raise ValueError(f"{self.path} is not a results file. Move it, or choose another --out.")
             return list(reader)
 
 
@@ -69,6 +69,13 @@ def cell(values: Sequence[float]) -> str:
         return ""
     mean, error = statistics.fmean(values), standard_error(values)
     return f"{mean:.3f} ±{error:.3f}" if error >= 0.005 else f"{mean:.3f}"
+
+
+def small_cell(values: Sequence[float]) -> str:
+    """The mean and its standard error, for values too small for three decimals."""
+    if len(values) < 2:
+        return "".join(f"{value:.2e}" for value in values)
+    return f"{statistics.fmean(values):.2e} ±{standard_error(values):.0e}"
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import datasets, train_lightning
+from benchmarks.harness import datasets, synthetic, train_lightning
 from benchmarks.harness.data import prepare
 from benchmarks.harness.datasets import Splits
 from benchmarks.harness.results import Results
@@ -26,6 +26,9 @@ LOADERS: dict[str, Callable[[Path], Splits]] = {
     "mnist": datasets.load_idx_folder,
     "cifar10": datasets.load_cifar10,
     "cifar10n": datasets.load_cifar10n,
+    "digits": lambda _: synthetic.digits(),
+    "small-targets": lambda _: synthetic.small_targets(),
+    "poisson": lambda _: synthetic.poisson(),
 }
 
 # The defaults were chosen on seeds below this one.
@@ -42,7 +45,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add = options.add_argument
     add("--data", type=Path, default=datasets.FASHION_MNIST, help="the data set's folder")
     add(
-        "--output",
+        "--out",
         type=Path,
         default=Path("outputs"),
         help="where results go; finished runs there are reused",
@@ -63,11 +66,11 @@ def _positive(text: str) -> int:
 
 
 class Runner:
-    """Runs experiments under the parsed `options`, and keeps them in `<output>/<name>.csv`."""
+    """Runs experiments under the parsed `options`, and keeps them in `<out>/<name>.csv`."""
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self.options = options
-        self.stem = options.output / (name + "_validation" * options.validation + "_quick" * options.quick)
+        self.stem = options.out / (name + "_validation" * options.validation + "_quick" * options.quick)
         self.results = Results(self.stem.with_suffix(".csv"))
         self._loaded: dict[str, Splits] = {}
 

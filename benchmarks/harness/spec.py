@@ -17,6 +17,7 @@ class Task:
     """A network, its data and its optimizer. The defaults are the paper's main setting.
 
     Args:
+        model: "regression" predicts half an image, "scalar" one number, and "pinn" solves an equation.
         stacked: Whether seeds train at once as one model, which "mlp" allows, or one by one in Lightning.
         init: "glorot" and "he" have zero biases; "default" is `nn.Linear`'s own.
         gain: A factor on the initial weights.
@@ -26,7 +27,7 @@ class Task:
         samples: How many training and test images to use, if not all.
     """
 
-    model: Literal["mlp", "regression", "cnn", "transformer", "pretrained"] = "mlp"
+    model: Literal["mlp", "regression", "scalar", "pinn", "cnn", "transformer", "pretrained"] = "mlp"
     stacked: bool = True
     widths: tuple[int, ...] = (10,) * 5
     activation: Literal["tanh", "relu", "gelu"] = "tanh"

@@ -15,6 +15,7 @@ from benchmarks.harness.data import Batches
 from benchmarks.harness.datasets import Splits
 from benchmarks.harness.models import build
 from benchmarks.harness.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
+from benchmarks.harness.synthetic import poisson_loss
 from ebr_lightning import CenteringCallback, EBRCallback
 from ebr_lightning.centering.limit import STEP_LIMIT
 
@@ -30,6 +31,8 @@ class Supervised(LightningModule):
         return self.net(inputs)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        if self.task.model == "pinn":
+            return poisson_loss(self, batch[0])
         return _loss(self(batch[0]), batch[1])
 
     def configure_optimizers(self) -> Any:

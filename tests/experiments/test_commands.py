@@ -4,7 +4,7 @@ import re
 import pytest
 
 from benchmarks.experiments import paper, suite
-from benchmarks.experiments.suite_tasks import HARD, ORDINARY
+from benchmarks.experiments.suite_tasks import HARD, ORDINARY, SMALL_LOSSES
 from benchmarks.harness.results import cell
 from benchmarks.harness.train_stacked import StackedRun
 from ebr_lightning import options
@@ -12,7 +12,7 @@ from ebr_lightning import options
 
 @pytest.fixture
 def places(folder, tmp_path):
-    return ["--data", str(folder), "--output", str(tmp_path), "--float32"]
+    return ["--data", str(folder), "--out", str(tmp_path), "--float32"]
 
 
 def rows_of(path):
@@ -21,7 +21,7 @@ def rows_of(path):
 
 
 def test_quick_suite_fills_every_row(places, tmp_path):
-    offline = [name for name in HARD | ORDINARY if "fine-tuning" not in name]
+    offline = [name for name in HARD | ORDINARY | SMALL_LOSSES if "fine-tuning" not in name]
     suite.main([*places, "--quick", "--task", *offline])
     assert {row["task"] for row in rows_of(tmp_path / "suite_quick.csv")} == set(offline)
     assert "early stopping" in (tmp_path / "suite_quick.md").read_text(encoding="utf-8")
