@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Pin or redirect PyTorch here, such as TORCH="torch==2.13.0".
 TORCH ?= torch
 BIN := .venv/bin
-GPU_TESTS := tests/gpu tests/fused tests/kernels tests/health/test_kernel.py tests/models tests/trainer/test_setups.py
+GPU_TESTS := tests/gpu tests/fused tests/kernels tests/metrics/test_kernel.py tests/models tests/trainer/test_setups.py
 
 .PHONY: demo test lint bench gpu-check
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
 
-from ebr_lightning._core.checks import check_choice, check_count, check_number
+from ebr_lightning._core.checks import check_choice, check_count, check_integer, check_number
 
 StructureName = Literal["kfac", "diagonal", "full", "trace"]
 FisherType = Literal["exact", "mc", "empirical"]
@@ -50,9 +50,3 @@ class FisherOptions:
         check_integer("seed", self.seed)
         if self.class_dim is not None and check_integer("class_dim", self.class_dim) == 0:
             raise ValueError("class_dim cannot be 0, where the outputs have their samples.")
-
-
-def check_integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    return value.__index__()

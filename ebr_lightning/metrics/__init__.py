@@ -1,6 +1,21 @@
 """Metrics of what a network is doing. `ebr_lightning.metrics.functional` has their one-batch twins."""
 
 from ebr_lightning.metrics.fisher import FisherInformation
-from ebr_lightning.metrics.health import DeadNeurons, DormantNeurons, Evidence, OneSidedNeurons, Saturation
+from ebr_lightning.metrics.health import (
+    DeadNeurons,
+    DormantNeurons,
+    EffectiveRank,
+    Evidence,
+    OneSidedNeurons,
+    Saturation,
+)
 
-__all__ = ["DeadNeurons", "DormantNeurons", "Evidence", "FisherInformation", "OneSidedNeurons", "Saturation"]
+__all__ = [
+    "DeadNeurons",
+    "DormantNeurons",
+    "EffectiveRank",
+    "Evidence",
+    "FisherInformation",
+    "OneSidedNeurons",
+    "Saturation",
+]

@@ -1,7 +1,7 @@
 """A torchmetrics base class for metrics whose state is a set of sums."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -9,6 +9,18 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from ebr_lightning._core.ranks import check_same_shape, summed_over_ranks
+
+
+class MetricKeywords(TypedDict, total=False):
+    """The options of any torchmetrics `Metric`."""
+
+    compute_on_cpu: bool
+    compute_with_cache: bool
+    dist_sync_on_step: bool
+    sync_on_compute: bool
+    process_group: Any
+    dist_sync_fn: Callable[..., Any] | None
+    distributed_available_fn: Callable[[], bool] | None
 
 
 class AdditiveMetric(Metric):
@@ -26,7 +38,7 @@ class AdditiveMetric(Metric):
     is_differentiable = False
     full_state_update = False
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Unpack[MetricKeywords]) -> None:
         # A rank that returned a cached value would leave the others waiting in the reduction.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.sums: dict[str, Tensor] = {}

@@ -1,7 +1,6 @@
 """The size of a model's Fisher information matrix, as a metric and as a function."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any, Unpack
 
 import torch.distributed as dist
@@ -12,16 +11,11 @@ from ebr_lightning.fisher import Batch, FisherOptions, diagonal_factors, fisher_
 from ebr_lightning.fisher.estimate import FROZEN
 from ebr_lightning.fisher.options import FisherKeywords, FisherType, StructureName
 from ebr_lightning.fisher.structure import of_kind
-from ebr_lightning.metrics.base import AdditiveMetric
+from ebr_lightning.metrics.base import AdditiveMetric, MetricKeywords
 
 
-class _MetricKeywords(FisherKeywords, total=False):
-    """With the options of any torchmetrics `Metric` that bear on sums."""
-
-    dist_sync_on_step: bool
-    sync_on_compute: bool
-    process_group: Any
-    dist_sync_fn: Callable[..., Any] | None
+class _MetricKeywords(FisherKeywords, MetricKeywords, total=False):
+    """With the options of any torchmetrics `Metric`."""
 
 
 class FisherInformation(AdditiveMetric):

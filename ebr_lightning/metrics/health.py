@@ -1,20 +1,28 @@
-"""The health of one layer's neurons, as metrics and as functions."""
+"""The health of one layer's neurons, as torchmetrics metrics."""
 
 import math
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 
 import torch
 from torch import Tensor
 
 from ebr_kernels import EVIDENCE_KINDS, Backend, Squash
 from ebr_kernels.statistics import neuron_statistics
-from ebr_lightning._core.checks import check_choice, check_number
+from ebr_lightning._core.checks import check_choice, check_integer, check_number
 from ebr_lightning._core.masks import row_mask
 from ebr_lightning.functional import check_pre_activations
 from ebr_lightning.metrics import neurons
-from ebr_lightning.metrics.base import AdditiveMetric
+from ebr_lightning.metrics.base import AdditiveMetric, MetricKeywords
 from ebr_lightning.options import Settings
 from ebr_lightning.tracing.activations import EvidenceKind
+
+
+class NeuronKeywords(MetricKeywords, total=False):
+    """The options of `NeuronMetric`."""
+
+    neuron_dim: int
+    per_neuron: bool
+    backend: Backend
 
 
 class NeuronMetric(AdditiveMetric):
@@ -36,21 +44,22 @@ class NeuronMetric(AdditiveMetric):
     _limit: float | None = None
 
     def __init__(
-        self, *, neuron_dim: int = -1, per_neuron: bool = False, backend: Backend = "auto", **kwargs: Any
+        self,
+        *,
+        neuron_dim: int = -1,
+        per_neuron: bool = False,
+        backend: Backend = "auto",
+        **kwargs: Unpack[MetricKeywords],
     ) -> None:
         super().__init__(**kwargs)
         check_choice("backend", backend, get_args(Backend))
-        self.neuron_dim, self.per_neuron, self.backend = neuron_dim, per_neuron, backend
+        check_choice("per_neuron", per_neuron, (True, False))
+        self.neuron_dim = check_integer("neuron_dim", neuron_dim)
+        self.per_neuron, self.backend = per_neuron, backend
 
     def update(self, x: Tensor, mask: Tensor | None = None) -> None:
         """Add a batch. `mask` is nonzero at the rows that count, in their shape or its leading axes."""
-        check_pre_activations(x, self.neuron_dim)
-        rows = None if mask is None else row_mask(mask, x, self.neuron_dim)
-        if mask is not None and rows is None:
-            raise ValueError(
-                f"A mask of shape {tuple(mask.shape)} does not fit a batch of shape {tuple(x.shape)}. "
-                f"It needs that shape without axis {self.neuron_dim}, which holds the neurons."
-            )
+        rows = _checked_mask(x, self.neuron_dim, mask)
         sums = neuron_statistics(x, self.neuron_dim, self._squash, self._limit, rows, self.backend)
         self.accumulate({"neurons": sums})
 
@@ -96,13 +105,13 @@ class Saturation(NeuronMetric):
         threshold: float = neurons.SATURATION_THRESHOLD,
         *,
         bounds: tuple[float, float] = (-1.0, 1.0),
-        **kwargs: Any,
+        **kwargs: Unpack[NeuronKeywords],
     ) -> None:
         super().__init__(**kwargs)
-        check_number("threshold", threshold)
+        threshold = check_number("threshold", threshold)
         if threshold >= 1:
             raise ValueError(f"threshold is a share of the range, and must be below 1, not {threshold}.")
-        low, high = bounds
+        low, high = map(float, bounds)
         if not -math.inf < low < high < math.inf:
             raise ValueError(f"bounds must be a finite (lowest, highest) output, not {bounds}.")
         self._squash, self._limit = Squash("identity", 2 / (high - low), (high + low) / 2), threshold
@@ -124,17 +133,23 @@ class DormantNeurons(NeuronMetric):
     This is the score of Sokar et al. (2023). It does not notice a tanh that is stuck at 1.
     """
 
-    def __init__(self, threshold: float = neurons.DORMANCY_THRESHOLD, **kwargs: Any) -> None:
+    def __init__(
+        self, threshold: float = neurons.DORMANCY_THRESHOLD, **kwargs: Unpack[NeuronKeywords]
+    ) -> None:
         super().__init__(**kwargs)
-        check_number("threshold", threshold, allow_zero=True)
-        self.threshold = threshold
+        self.threshold = check_number("threshold", threshold, allow_zero=True)
 
     def _of_each_neuron(self, sums: Tensor) -> Tensor:
         return neurons.dormant(sums, self.threshold)
 
 
 class OneSidedNeurons(NeuronMetric):
-    """The share of neurons whose pre-activation never changed sign. See `NeuronMetric` for the options."""
+    """The share of neurons whose pre-activation never changed sign. See `NeuronMetric` for the options.
+
+    Example:
+        >>> OneSidedNeurons()(torch.tensor([[1.0, 3.0], [-1.0, 2.0]]))
+        tensor(0.5000)
+    """
 
     def _of_each_neuron(self, sums: Tensor) -> Tensor:
         return neurons.one_sided(sums)
@@ -158,7 +173,7 @@ class Evidence(NeuronMetric):
         threshold_fraction: float | None = None,
         threshold: float | None = None,
         evidence: EvidenceKind = "tanh",
-        **kwargs: Any,
+        **kwargs: Unpack[NeuronKeywords],
     ) -> None:
         super().__init__(**kwargs)
         check_choice("evidence", evidence, list(EVIDENCE_KINDS))
@@ -173,30 +188,47 @@ class Evidence(NeuronMetric):
         return {"evidence": self._reduced(each), "under_threshold": self._reduced(under)}
 
 
-def saturation(
-    y: Tensor, threshold: float = neurons.SATURATION_THRESHOLD, *, mask: Tensor | None = None, **options: Any
-) -> Tensor:
-    """`Saturation` of one batch of outputs."""
-    return Saturation(threshold, **options)(y, mask)
+class EffectiveRank(AdditiveMetric):
+    """How many directions a layer's outputs span: the exponential of the entropy of their singular values.
+
+    This is the measure of Roy and Vetterli (2007). The state is one float64 matrix of neurons by neurons.
+
+    Args:
+        neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
+        **kwargs: See `torchmetrics.Metric`.
+
+    Example:
+        >>> EffectiveRank()(torch.eye(3).repeat(1, 2))  # six neurons, of which three are copies
+        tensor(3.)
+    """
+
+    higher_is_better = True
+    plot_lower_bound = 0.0
+
+    def __init__(self, *, neuron_dim: int = -1, **kwargs: Unpack[MetricKeywords]) -> None:
+        super().__init__(**kwargs)
+        self.neuron_dim = check_integer("neuron_dim", neuron_dim)
+
+    def update(self, y: Tensor, mask: Tensor | None = None) -> None:
+        """Add a batch. `mask` is nonzero at the rows that count, in their shape or its leading axes."""
+        mask = _checked_mask(y, self.neuron_dim, mask)
+        y = y.detach().movedim(self.neuron_dim, -1)
+        rows = (y.flatten(0, -2) if mask is None else y[mask]).double()
+        if len(rows):
+            self.accumulate({"gram": rows.T @ rows})
+
+    def compute(self) -> Tensor:
+        """In float32. Zero if all outputs were zero, and NaN if there were no rows or a NaN among them."""
+        return neurons.effective_rank(self.sums.get("gram", torch.full((1, 1), math.nan))).float()
 
 
-def dead_neurons(y: Tensor, *, mask: Tensor | None = None, **options: Any) -> Tensor:
-    """`DeadNeurons` of one batch of outputs."""
-    return DeadNeurons(**options)(y, mask)
-
-
-def dormant_neurons(
-    y: Tensor, threshold: float = neurons.DORMANCY_THRESHOLD, *, mask: Tensor | None = None, **options: Any
-) -> Tensor:
-    """`DormantNeurons` of one batch of outputs."""
-    return DormantNeurons(threshold, **options)(y, mask)
-
-
-def one_sided_neurons(z: Tensor, *, mask: Tensor | None = None, **options: Any) -> Tensor:
-    """`OneSidedNeurons` of one batch of pre-activations."""
-    return OneSidedNeurons(**options)(z, mask)
-
-
-def evidence(z: Tensor, *, mask: Tensor | None = None, **options: Any) -> dict[str, Tensor]:
-    """`Evidence` of one batch of pre-activations."""
-    return Evidence(**options)(z, mask)
+def _checked_mask(x: Tensor, neuron_dim: int, mask: Tensor | None) -> Tensor | None:
+    """Checks a batch and its mask, which comes back as booleans in the shape of the rows."""
+    check_pre_activations(x, neuron_dim)
+    rows = None if mask is None else row_mask(mask, x, neuron_dim)
+    if mask is not None and rows is None:
+        raise ValueError(
+            f"A mask of shape {tuple(mask.shape)} does not fit a batch of shape {tuple(x.shape)}. "
+            f"It needs that shape without axis {neuron_dim}, which holds the neurons."
+        )
+    return rows

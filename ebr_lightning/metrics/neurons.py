@@ -43,6 +43,14 @@ def under(evidence: Tensor, required: Tensor | float) -> Tensor:
     return torch.where(evidence.isnan(), evidence, evidence < required)
 
 
+def effective_rank(gram: Tensor) -> Tensor:
+    """Of a matrix `y`, from `y.T @ y` or `y @ y.T`, whose eigenvalues are the squared singular values."""
+    singular = torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0)).clamp_min(0).sqrt()
+    total = singular.sum()
+    rank = torch.where(total > 0, torch.special.entr(singular / total).sum().exp(), 0)
+    return torch.where(gram.trace().isfinite(), rank, math.nan)
+
+
 def _magnitude(sums: Tensor) -> Tensor:
     positive, negative, rows, _ = sums.unbind()
     return (positive + negative) / rows

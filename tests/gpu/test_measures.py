@@ -8,7 +8,7 @@ from torch import nn
 
 from ebr_lightning import diagnose, geometry
 from ebr_lightning.metrics import FisherInformation
-from tests.health.cases import CASES, assert_same, data
+from tests.metrics.cases import CASES, assert_same, data
 from tests.reference import DEVICE
 
 

@@ -1,17 +1,26 @@
-"""One list of checks for every health metric. Ranks are in test_ranks."""
+"""One list of checks for every health metric. Ranks are in tests/monitors/test_ranks."""
 
 import io
 import math
 import pickle
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchmetrics import MetricCollection
 
-from ebr_lightning.metrics import DormantNeurons, Evidence, OneSidedNeurons, Saturation, functional
-from tests.health.cases import CASES, assert_same, data
+from ebr_lightning.metrics import (
+    DormantNeurons,
+    EffectiveRank,
+    Evidence,
+    OneSidedNeurons,
+    Saturation,
+    functional,
+)
+from tests.metrics.cases import CASES, assert_same, data, rank_of
 from tests.reference import DEVICE
 
 
@@ -136,6 +145,8 @@ def test_a_radial_unit_needs_only_its_own_side():
         (lambda: DormantNeurons(-1), "0 or more"),
         (lambda: Evidence(threshold=1, threshold_fraction=0.1), "only one"),
         (lambda: Evidence(evidence="relu"), "evidence must be one of"),
+        (lambda: EffectiveRank(neuron_dim=1.0), "neuron_dim must be an integer"),
+        (lambda: Saturation(per_neuron="no"), "per_neuron must be"),
         (lambda: Saturation()(torch.ones(3)), "axis of rows"),
         (lambda: Saturation()(torch.ones(3, 2, dtype=torch.long)), "floating point"),
         (lambda: Saturation(neuron_dim=2)(torch.ones(3, 2)), "neuron_dim=2"),
@@ -153,3 +164,34 @@ def test_another_width_is_refused_and_nothing_is_lost():
     with pytest.raises(ValueError, match="one metric for each"):
         metric.update(torch.ones(2, 3))
     assert metric.compute() == 0.5
+
+
+def test_numpy_scalars_are_options_like_any_other():
+    metric = Saturation(np.float32(0.5), bounds=np.array([0, 1]), neuron_dim=np.int64(0))
+    assert metric(torch.tensor([[0.1, 0.5, 0.6, 0.8]])) == 0.5
+
+
+def test_the_state_of_release_0_1_carries_on():
+    metric = OneSidedNeurons(per_neuron=True)
+    metric.load_state_dict(torch.load(Path(__file__).parents[1] / "data/one_sided_state_0.1.0.pt"))
+    assert metric.compute().tolist() == [1, 0, 1]
+    metric.update(torch.tensor([[1.0, 1.0, 1.0]]))
+    assert metric.compute().tolist() == [1, 0, 0]
+
+
+@settings(max_examples=20)
+@given(rank=st.integers(1, 9), cut=st.integers(0, 12), scale=st.sampled_from([1e-20, 1, 1e20]))
+def test_effective_rank_is_that_of_all_unmasked_rows(rank, cut, scale):
+    y = scale * torch.randn(12, 5, rank) @ torch.randn(rank, 7)
+    mask, metric = torch.rand(12, 5) < 0.7, EffectiveRank(neuron_dim=1)
+    padded = y.masked_fill(~mask[..., None], math.nan).mT
+    for rows in (slice(cut), slice(cut, None)):
+        metric.update(padded[rows], mask[rows])
+    assert_same(metric.compute(), torch.tensor(rank_of(y[mask])))
+    assert metric.metric_state["gram"].shape == (7, 7)
+
+
+def test_effective_rank_of_zeros_of_nan_and_of_nothing():
+    batches = [torch.zeros(4, 3), torch.tensor([[1, math.nan]]), torch.ones(0, 3), 5 * torch.eye(4).half()]
+    ranks = torch.stack([functional.effective_rank(batch) for batch in batches])
+    assert_same(ranks, torch.tensor([0, math.nan, math.nan, 4]))

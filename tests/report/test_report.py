@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ebr_lightning import FisherMonitor, HealthMonitor, diagnose, write_report
-from tests.health.models import SickNet, assert_health, health, mlp
+from tests.monitors.models import SickNet, assert_health, health, mlp
 from tests.trainer.harness import assert_untouched, dataset, loader, make_trainer
 
 

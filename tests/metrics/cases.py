@@ -30,6 +30,12 @@ def dormant(y, threshold=0.025):
     return y.abs().mean(0) <= threshold * y.abs().mean()
 
 
+def rank_of(y):
+    singular = torch.linalg.svdvals(y.double())
+    shares = singular[singular > 0] / singular.sum()
+    return (shares**-shares).prod().item() if len(shares) else 0.0
+
+
 class Case(NamedTuple):
     metric: type
     function: Callable

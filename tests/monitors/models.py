@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from ebr_lightning.options import THRESHOLD_FRACTION
-from tests.health.cases import dormant, evidence_of, one_sided
+from tests.metrics.cases import dormant, evidence_of, one_sided
 from tests.trainer.harness import Net
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor
 from ebr_lightning.metrics.functional import fisher_information
 from ebr_lightning.monitors import History, history
-from tests.health.models import SickNet, assert_health, health
+from tests.monitors.models import SickNet, assert_health, health
 from tests.trainer.harness import (
     Steps,
     assert_same_weights,

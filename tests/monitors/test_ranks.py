@@ -14,9 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Subset
 
 from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor, diagnose
+from ebr_lightning.metrics import EffectiveRank
 from ebr_lightning.metrics.functional import fisher_information
-from tests.health.cases import CASES, assert_same, data
-from tests.health.models import SickNet, assert_health
+from tests.metrics.cases import CASES, assert_same, data, rank_of
+from tests.monitors.models import SickNet, assert_health
 from tests.trainer.harness import assert_same_weights, dataset, make_trainer
 
 
@@ -38,6 +39,9 @@ def check_metrics(rank):
             assert_same(metric.compute(), case.expected(x, per_neuron=True))
         if rank == 0:
             assert_same(case.function(x, **case.options), case.expected(x))
+    rank_metric = EffectiveRank()
+    rank_metric.update(x.split([7, 53])[rank])
+    assert rank_metric.compute() == pytest.approx(rank_of(x), rel=1e-5)
 
 
 def check_monitors(rank):
