@@ -25,7 +25,7 @@ bench: .venv/has-bench
 # Where all is installed already: make gpu-check BIN=/path/to/bin -o .venv/has-dev
 gpu-check: .venv/has-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
-	$(BIN)/python -m pytest -n 2 --dist loadfile -k "not numba" $(GPU_TESTS) $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/kernels/test_native.py $(GPU_TESTS) $(ARGS)
 	$(BIN)/python -m benchmarks.speed.kernels --quick --seconds 2
 	$(BIN)/python -m benchmarks.speed.steps --quick --seconds 2 --mlp 784-10-10-10-10-10:relu:1000 --mlp 1024-1024-1024-1024-1024:gelu:16384
 

@@ -1,4 +1,7 @@
-"""In every Trainer set-up, training ends at the same weights as a hand-written `loss + penalty`."""
+"""In every Trainer set-up, training ends at the same weights as a hand-written `loss + penalty`.
+
+They run on a GPU if there is one.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -229,12 +232,12 @@ def fit_compiled(trainer, module):
 def fit_compiled_blocks(trainer, module):
     for block in module.blocks:
         block.compile(backend="aot_eager", fullgraph=True)
-    module(torch.randn(16, 6))  # a graph is cached before the callback arrives
+    module.to(DEVICE)(torch.randn(16, 6, device=DEVICE))  # a graph is cached before the callback arrives
     fit(trainer, module)
 
 
 def scaler():
-    return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))}
+    return {"plugins": MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, init_scale=256))}
 
 
 @dataclass
@@ -280,7 +283,7 @@ CASES = {
     "fit twice": Case(run=fit_twice),
     "exception": Case(Interrupted, run=fail_then_fit),
     "pytorch_lightning": Case(OldImport, lambda: {"package": pytorch_lightning}),
-    "triton": Case(trainer=lambda: {"accelerator": DEVICE, "devices": 1}, options={"backend": "triton"}),
+    "triton": Case(options={"backend": "triton"}),
 }
 COMPILED = {
     "compiled": Case(run=fit_compiled),
@@ -293,7 +296,8 @@ COMPILED = {
 
 def train(case, interface, directory):
     module, callbacks = build(case.module, interface, **case.options)
-    arguments = {"package": pl, "default_root_dir": directory, **case.trainer()}
+    arguments = {"package": pl, "accelerator": DEVICE, "devices": 1, "default_root_dir": directory}
+    arguments |= case.trainer()
     arguments["callbacks"] = [*arguments.get("callbacks", []), *callbacks]
     case.run(make_trainer(**arguments), module)
     return module
