@@ -49,7 +49,7 @@ def main() -> None:
     command = [
         sys.executable,
         "-c",
-        "from benchmarks import first_use; print(first_use.added_to_first_step())",
+        "from benchmarks.speed import first_use; print(first_use.added_to_first_step())",
     ]
     rows = []
     with tempfile.TemporaryDirectory() as cache:

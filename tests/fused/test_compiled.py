@@ -45,5 +45,5 @@ assert {cause!r} in obstacle(0), obstacle(0)
 )
 def test_the_benchmarks_run(command, rows, tmp_path):
     name, *options = command
-    run_without_interpreter("-m", f"benchmarks.{name}", *options, "--out", tmp_path)
+    run_without_interpreter("-m", f"benchmarks.speed.{name}", *options, "--out", tmp_path)
     assert len((tmp_path / f"{name}.csv").read_text().splitlines()) == 1 + rows
