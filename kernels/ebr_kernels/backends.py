@@ -3,7 +3,6 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Literal
 
@@ -49,17 +48,11 @@ def select(backend: Backend, tensor: Tensor) -> ModuleType:
 
 def worth_fusing(tensor: Tensor) -> bool:
     """Whether a layer is large enough to repay an autograd node of its own."""
+    if tensor.numel() < reference.FUSE_FROM:
+        return False
     # Not through `select`, which would load Numba, or warn, for a caller who has chosen PyTorch.
     takes_triton = tensor.is_cuda and _obstacle("triton", tensor) is None
-    return tensor.numel() >= (_module("triton") if takes_triton else reference).FUSE_FROM
-
-
-def all_take_numba(backend: Backend, tensors: Sequence[Tensor]) -> bool:
-    """Whether there are tensors and `backend_name` is "numba" for each, but quicker to ask."""
-    if not tensors or backend_name(backend, tensors[0]) != "numba":
-        return False
-    dtypes = _module("numba").DTYPES
-    return all(tensor.is_cpu and tensor.dtype in dtypes and is_plain(tensor) for tensor in tensors[1:])
+    return not takes_triton or tensor.numel() >= _module("triton").FUSE_FROM
 
 
 def _insist(kernels: Kernels, tensor: Tensor) -> None:

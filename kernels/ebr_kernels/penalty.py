@@ -1,14 +1,16 @@
 """The penalty of a whole step, as one autograd node."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ebr_kernels.backends import all_take_numba
-from ebr_kernels.plainness import is_transformed
+from ebr_kernels.backends import backend_name
+from ebr_kernels.plainness import is_plain, is_transformed
 from ebr_kernels.pool import Pool
 from ebr_kernels.side_by_side import SideBySide
 from ebr_kernels.spec import Backend
@@ -19,7 +21,7 @@ AllReduce = Callable[[Tensor], tuple[Tensor, float]]
 class _Request(NamedTuple):
     pool: Pool
     masks: Sequence[Tensor | None]
-    scale: float
+    scale: float | Tensor
     all_reduce: AllReduce | None
     backend: Backend
 
@@ -46,58 +48,82 @@ def pooled_penalty(
         backend: See `backend_name`.
         like: Gives the dtype and device if there are no parts.
     """
-    if isinstance(scale, Tensor):
-        value, shortfall = pooled_penalty(pool, tensors, masks, 1.0, all_reduce, backend, like)
-        return value * scale.to(scale.device if scale.is_cpu else value.device, value.dtype), shortfall
     masks = [None] * len(tensors) if masks is None else masks
     if len(masks) != len(tensors):
         raise ValueError(f"Give a mask or None for each of the {len(tensors)} tensors, not {len(masks)}.")
-    if tensors and not is_transformed():
-        return _Penalty.apply(_Request(pool, masks, scale, all_reduce, backend), *tensors)
-    # There is nothing to differentiate, or torch.func will, and it can only follow plain operations.
     like = tensors[-1] if tensors else torch.empty(0) if like is None else like
+    if isinstance(scale, Tensor):  # one on the CPU stays there, as a copy to a GPU would wait for it
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        scale = scale.detach().reshape(()).to(scale.device if scale.is_cpu else like.device, dtype)
+    request = _Request(pool, masks, scale, all_reduce, backend)
+    if tensors and all_reduce is None and like.is_cpu and backend_name(backend, like) == "numba":
+        found = _one_call().penalty(pool, tensors, masks, float(scale))
+        if found is not None:
+            return _InOneCall.apply((request, found), *tensors), found[1]
+    if tensors and not is_transformed():
+        return _SideBySide.apply(request, *tensors)
+    # There is nothing to differentiate, or torch.func will, and it can only follow plain operations.
     step = SideBySide(pool, tensors, masks, backend, like)
     sums = step.sums(tensors)[0]
     value, shortfall, _ = step.penalty(_following(sums, *_reduced(sums, all_reduce)), scale)
     return value, shortfall.detach()
 
 
-class _Penalty(torch.autograd.Function):
+class _InOneCall(torch.autograd.Function):
+    """Gives its gradient to a penalty that the CPU kernels have found."""
+
+    @staticmethod
+    def forward(ctx: Any, done: tuple[_Request, Sequence[Tensor]], *tensors: Tensor) -> Tensor:
+        ctx.request, (value, _, ctx.gradient) = done
+        ctx.save_for_backward(*tensors)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        request, tensors, grads = ctx.request, ctx.saved_tensors, None
+        if not torch.is_grad_enabled() and backend_name("auto", grad) == "numba":
+            grads = _one_call().gradients(request.pool, tensors, request.masks, ctx.gradient, grad.item())
+        return None, *(grads or _plain_gradients(request, tensors, grad))
+
+
+class _SideBySide(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: _Request, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         pool, masks, scale, all_reduce, backend = request
-        if all_take_numba(backend, tensors):
-            step: Any = _in_one_call()(pool, masks)
-        else:
-            step = SideBySide(pool, tensors, masks, backend, tensors[-1])
-        sums, kept = step.sums(tensors)
+        step = SideBySide(pool, tensors, masks, backend, tensors[-1])
+        sums, joined = step.sums(tensors)
         total, factor = _reduced(sums, all_reduce)
         value, shortfall, gradient = step.penalty(total, scale)
-        ctx.save_for_backward(total, gradient, *tensors, *kept)
-        ctx.step, ctx.masks, ctx.scale, ctx.factor = step, masks, scale, factor
+        ctx.save_for_backward(total, gradient, *tensors, *joined)
+        ctx.step, ctx.request, ctx.factor = step, request, factor
         ctx.mark_non_differentiable(shortfall)
         return value, shortfall
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         total, gradient, *saved = ctx.saved_tensors
-        step, count = ctx.step, len(ctx.masks)
-        tensors, kept = saved[:count], saved[count:]
-        # With create_graph=True autograd has to follow this pass too, so it starts again in plain operations.
-        if torch.is_grad_enabled() or not step.can_differentiate(tensors, grad):
-            step = SideBySide(step.pool, tensors, ctx.masks, "torch", tensors[-1])
-            sums, kept = step.sums(tensors)
-            gradient = step.penalty(_following(sums, total, ctx.factor), ctx.scale)[2]
-        return None, *step.gradients(
-            tensors, kept, gradient * (grad if ctx.factor == 1 else grad * ctx.factor)
-        )
+        step, count = ctx.step, len(ctx.request.masks)
+        tensors, joined = saved[:count], saved[count:]
+        if torch.is_grad_enabled() or not (step.is_traced or is_plain(grad)):
+            return None, *_plain_gradients(ctx.request, tensors, grad, (total, ctx.factor))
+        gradient = gradient * (grad if ctx.factor == 1 else grad * ctx.factor)
+        return None, *step.gradients(tensors, joined, gradient)
+
+
+def _plain_gradients(
+    request: _Request, tensors: Sequence[Tensor], grad: Tensor, reduced: tuple[Tensor, float] | None = None
+) -> list[Tensor]:
+    """Starts again in plain operations, which `create_graph=True` can follow and which take any `grad`."""
+    step = SideBySide(request.pool, tensors, request.masks, "torch", tensors[-1])
+    sums, joined = step.sums(tensors)
+    total, factor = reduced or (sums, 1)
+    gradient = step.penalty(_following(sums, total, factor), request.scale)[2]
+    return step.gradients(tensors, joined, gradient * (grad * factor))
 
 
 @functools.cache
-def _in_one_call() -> type:
-    from ebr_kernels.native.one_call import InOneCall  # imports Numba
-
-    return InOneCall
+def _one_call() -> ModuleType:
+    return importlib.import_module("ebr_kernels.native.one_call")  # imports Numba
 
 
 def _reduced(sums: Tensor, all_reduce: AllReduce | None) -> tuple[Tensor, float]:

@@ -43,10 +43,10 @@ def backward(
     return grad.to(saved.dtype)
 
 
-def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def penalty(sums: Tensor, rules: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`scale` times the penalty, the mean shortfall, and the gradient with respect to `sums`.
 
-    `rules` has a row a field of `Rule`, and a column a neuron.
+    `rules` has a row a field of `Rule`, and a column a neuron. A tensor `scale` has the dtype of `sums`.
     """
     positive, negative, rows = sums.unbind()
     value, shortfall, seen, *slopes, push = maths.neuron_penalty(

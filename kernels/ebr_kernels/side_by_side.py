@@ -4,7 +4,6 @@ Small parts with the same rows are laid side by side and summed as one, however 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -54,7 +53,7 @@ class SideBySide:
     ) -> None:
         self.pool, self.backend = pool, backend
         self.dtype, self.device = torch.promote_types(like.dtype, torch.float32), like.device
-        self._is_traced = is_traced() or not is_plain(like)
+        self.is_traced = is_traced() or not is_plain(like)
         # Parts can share a group only if they share a mask, so each mask stands for the first that has it.
         mask_ids = [None if mask is None else [m is mask for m in masks].index(True) for mask in masks]
         key = self.device, *mask_ids, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
@@ -67,7 +66,9 @@ class SideBySide:
         for (parts, _, job), mask in zip(self._layout.groups, self._masks, strict=True):
             z = _cat([tensors[part] for part in parts], 1 if job is None else job.neuron_dim)
             joined.append(z)
-            blocks.append((z if job is None else self._select(z).forward(z, mask, job)[1]).to(self.device))
+            blocks.append(
+                (z if job is None else select(self.backend, z).forward(z, mask, job)[1]).to(self.device)
+            )
         if not blocks:
             return torch.zeros(3, self.pool.neurons, dtype=self.dtype, device=self.device), joined
         if self._layout.sources is None:
@@ -75,13 +76,9 @@ class SideBySide:
         # A gather, as adding by index is not deterministic on a GPU.
         return torch.cat([*blocks, blocks[0].new_zeros(3, 1)], 1)[:, self._layout.sources].sum(1), joined
 
-    def penalty(self, sums: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    def penalty(self, sums: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rules = self._once((sums.dtype, sums.device), Pool.rule_table, sums.dtype, sums.device)
-        return self._select(sums).penalty(sums, rules, scale)
-
-    def can_differentiate(self, tensors: Sequence[Tensor], grad: Tensor) -> bool:
-        """Whether `gradients` can take what autograd hands over, which may be batched, for one."""
-        return self._is_traced or is_plain(grad)
+        return select(self.backend, sums).penalty(sums, rules, scale)
 
     def gradients(
         self, tensors: Sequence[Tensor], joined: Sequence[Tensor], gradient: Tensor
@@ -97,15 +94,12 @@ class SideBySide:
         ):
             block = block.to(z.device, torch.promote_types(z.dtype, torch.float32))
             if job is not None:
-                block = self._select(z).backward(z, mask, None, block, job)
+                block = select(self.backend, z).backward(z, mask, None, block, job)
             found.update(zip(parts, _split(block, widths, 1 if job is None else job.neuron_dim), strict=True))
         return [found[part] for part in range(len(tensors))]
 
-    def _select(self, tensor: Tensor) -> ModuleType:
-        return select(self.backend, tensor)
-
     def _once(self, key: Hashable, build: Callable[..., T], *arguments: object) -> T:
-        return build(self.pool, *arguments) if self._is_traced else self.pool.remember(key, build, *arguments)
+        return build(self.pool, *arguments) if self.is_traced else self.pool.remember(key, build, *arguments)
 
 
 def _lay_out(

@@ -132,6 +132,14 @@ def test_a_new_scale_or_width_reaches_the_one_penalty_binary(stub):
     assert len({each.kernel.hash for each in received}) == 1
 
 
+def test_a_scale_on_the_device_is_read_by_the_kernel(stub):
+    scales = torch.ones(2)
+    with stub.recording() as received:
+        for scale in scales:
+            launch.penalty(torch.empty(3, 16), torch.empty(6, 16), scale)
+    assert [each.arguments["scale_ptr"] for each in received] == [each.data_ptr() for each in scales]
+
+
 @pytest.mark.parametrize("moved", ["saved", "grad_y", "mask", "grad_sums"])
 def test_a_kept_launch_is_the_one_that_triton_would_choose(moved, stub):
     """A binary that was compiled for aligned pointers would fault on others."""

@@ -165,7 +165,7 @@ import torch
 from ebr_kernels import Activation, activate_with_sums
 from ebr_kernels.native import compiler, loops
 y, _ = activate_with_sums(torch.full((2, 2), 9.0), 1, Activation("relu6"), backend="numba")
-print(y[0, 0].item(), compiler.compiled(loops.work).cache_hits)
+print(y[0, 0].item(), compiler.compiled(loops.run).cache_hits)
 """
     package = tmp_path / "ebr_kernels"
     shutil.copytree(Path(ebr_kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))

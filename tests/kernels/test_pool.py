@@ -128,6 +128,16 @@ def test_saved_tensor_hooks_may_change_the_layout(backend):
     assert_same_gradients(value, two_layers_by_hand(tensors), tensors)
 
 
+@pytest.mark.filterwarnings("ignore:The .* kernels cannot run")
+@pytest.mark.parametrize("disguise", [torch._neg_view, lambda z: torch._efficientzerotensor(z.shape)])
+def test_a_known_shape_does_not_vouch_for_a_tensors_memory(disguise):
+    pool, tensors = two_layers()
+    tensors = [tensor.cpu() for tensor in tensors]
+    pooled_penalty(pool, tensors)
+    tensors[0] = disguise(tensors[0])
+    assert_near(pooled_penalty(pool, tensors)[0], two_layers_by_hand(tensors))
+
+
 def test_a_part_that_was_overwritten_is_an_error(backend):
     pool, tensors = two_layers()
     tensors[0] = tensors[0].clone()

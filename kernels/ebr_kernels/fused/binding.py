@@ -11,15 +11,9 @@ import triton.language as tl
 from ebr_kernels.maths import bind
 
 # These may point anywhere into a larger tensor, and are too small to need wide loads.
-_UNALIGNED = (
-    "partial_ptr",
-    "dsums_ptr",
-    "sums_ptr",
-    "rules_ptr",
-    "value_ptr",
-    "shortfall_ptr",
-    "gradient_ptr",
-)
+_UNALIGNED = [
+    f"{name}_ptr" for name in ("partial", "dsums", "sums", "rules", "scale", "value", "shortfall", "gradient")
+]
 
 
 @functools.cache

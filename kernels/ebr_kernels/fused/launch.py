@@ -54,17 +54,19 @@ def backward(
     return grad_z
 
 
-def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def penalty(sums: Tensor, rules: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     sums = sums.contiguous()
     value = sums.new_empty(())
     shortfall, gradient = torch.empty_like(value), torch.empty_like(sums)
-    launch = penalty_launch(sums.get_device(), sums.dtype, rules.dtype)
-    start(launch, sums, rules, value, shortfall, gradient, sums.shape[1], float(scale))
+    held = scale if isinstance(scale, Tensor) and scale.device == sums.device else None
+    launch = penalty_launch(sums.get_device(), sums.dtype, rules.dtype, None if held is None else held.dtype)
+    number = float(scale) if held is None else 1.0
+    start(launch, sums, rules, held, value, shortfall, gradient, sums.shape[1], number)
     return value, shortfall, gradient
 
 
 @functools.cache
-def penalty_launch(device: int, *dtypes: torch.dtype) -> Launch:
+def penalty_launch(device: int, *dtypes: torch.dtype | None) -> Launch:
     """A binary serves one set of `dtypes`."""
     return Launch(kernel(penalty_from_sums, precise), 1, device, (1024,), 16, _MANY_REGISTERS)
 

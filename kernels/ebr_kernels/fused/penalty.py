@@ -6,11 +6,13 @@ from ebr_kernels import maths
 
 
 def penalty_from_sums(
-    sums_ptr: tl.tensor, rules_ptr: tl.tensor,
+    sums_ptr: tl.tensor, rules_ptr: tl.tensor, scale_ptr: tl.tensor,
     value_ptr: tl.tensor, shortfall_ptr: tl.tensor, gradient_ptr: tl.tensor,
     neurons: tl.int32, scale: tl.float32, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`sums` and `gradient` are [3, neurons] and `rules` is [6, neurons], all contiguous."""
+    if scale_ptr is not None:
+        scale = tl.load(scale_ptr)
     total = tl.zeros((BLOCK,), tl.float32)
     total_shortfall = tl.zeros((BLOCK,), tl.float32)
     total_seen = tl.zeros((BLOCK,), tl.float32)

@@ -27,9 +27,9 @@ def obstacle(device: int) -> str | None:
     if not torch.version.hip and major < OLDEST_CAPABILITY:
         return f"the GPU's compute capability is {major}.{minor}, and they need {OLDEST_CAPABILITY}.0"
     try:
-        penalty = launch.penalty_launch(device, torch.float32, torch.float32)
+        penalty = launch.penalty_launch(device, *[torch.float32] * 3)
         on_no_programs = dataclasses.replace(penalty, programs=0, run=None)
-        launch.start(on_no_programs, *[MockTensor(torch.float32)] * 5, 0, 1.0)
+        launch.start(on_no_programs, *[MockTensor(torch.float32)] * 6, 0, 1.0)
     except Exception as error:  # Triton raises many kinds, from AssertionError to CalledProcessError
         return f"Triton could not start a kernel ({type(error).__name__}: {error})"
     return None

@@ -19,7 +19,7 @@ from ebr_kernels.native.vectors import FEATURES, TRIPLE
 
 @functools.cache
 def compiled(function: Callable[..., None]) -> Any:
-    """A C function: `.ctypes` calls it without the GIL, and `.address` is for other compiled code."""
+    """A C function, with its `.address`."""
     return _compile(function, function.__name__)
 
 

@@ -23,15 +23,15 @@ def pointer(typing_context: Any, address: Any, element: Any) -> tuple:
 
 
 @intrinsic
-def call_kernel(typing_context: Any, address: Any, integers: Any) -> tuple:
-    """Calls the C function at an address, with a tuple of arguments."""
+def call_function(typing_context: Any, address: Any, numbers: Any) -> tuple:
+    """Calls the C function at an address, with a tuple of arguments, and ignores what it returns."""
 
     def write(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         values = cgutils.unpack_tuple(builder, arguments[1])
         function = ir.FunctionType(ir.VoidType(), [value.type for value in values])
         builder.call(builder.inttoptr(arguments[0], function.as_pointer()), values)
 
-    return types.void(address, integers), write
+    return types.void(address, numbers), write
 
 
 def reader(record: Any) -> Any:

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from ebr_kernels import reference
-from ebr_kernels.native import loops
-from ebr_kernels.native.compiler import compiled
 from ebr_kernels.native.layout import Layout, dense_like, flat_mask, walkable
 from ebr_kernels.native.records import Stage
 from ebr_kernels.native.tasks import Tasks, task_for
@@ -26,7 +24,7 @@ def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Te
     z, mask, layout, tasks = _prepare("forward", z, mask, job)
     y = None if job.activation is None else dense_like(z, layout)
     sums = z.new_empty((3, layout.neurons), dtype=torch.float32)
-    tasks.add_up([z.data_ptr(), address(mask), address(y)], 3, sums)
+    tasks.add_up([z.data_ptr(), address(mask), address(y)], 3, [sums.data_ptr(), 0, 0, 0, 0])
     return y, sums
 
 
@@ -37,21 +35,18 @@ def backward(
     grad_z = dense_like(saved, layout)
     if grad_y is not None and (grad_y.stride() != layout.dense_strides or grad_y.dtype != saved.dtype):
         grad_y = grad_z.copy_(grad_y)  # the kernel then works in place
+    grad_sums = grad_sums.float().contiguous()
     tasks.differentiate([saved.data_ptr(), address(mask), grad_z.data_ptr()], grad_sums, address(grad_y))
     return grad_z
 
 
-def penalty(sums: Tensor, rules: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    sums = sums.contiguous()
-    value, shortfall, gradient = sums.new_empty(()), sums.new_empty(()), torch.empty_like(sums)
-    results = value.data_ptr(), shortfall.data_ptr(), gradient.data_ptr()
-    compiled(loops.penalty).ctypes(sums.data_ptr(), rules.data_ptr(), sums.shape[1], *results, scale)
-    return value, shortfall, gradient
+def penalty(sums: Tensor, rules: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return _no_tasks(sums.shape[1]).penalty([], rules, float(scale), sums.contiguous())
 
 
 def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> Tensor:
     x, mask, layout, tasks = _prepare("statistics", x, mask, job, limit)
-    totals = torch.frombuffer(tasks.add_up([x.data_ptr(), address(mask), 0], 4, None), dtype=torch.float64)
+    totals = torch.frombuffer(tasks.add_up([x.data_ptr(), address(mask), 0], 4), dtype=torch.float64)
     return totals[: 4 * layout.neurons].view(4, layout.neurons).clone()
 
 
@@ -64,7 +59,12 @@ def _prepare(
 ) -> tuple[Tensor, Tensor | None, Layout, Tasks]:
     z, layout = walkable(z, job.neuron_dim)
     tasks = _tasks(stage, layout, z.dtype, mask is not None, job, limit)
-    return z, None if mask is None else flat_mask(mask, layout), layout, tasks
+    return z, None if mask is None else flat_mask(mask.squeeze(job.neuron_dim), layout), layout, tasks
+
+
+@functools.lru_cache(maxsize=256)
+def _no_tasks(neurons: int) -> Tasks:
+    return Tasks([], neurons)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,8 +18,8 @@ class Layout(NamedTuple):
     inner: int
     outer_stride: int
     neuron_stride: int
-    order: tuple[int, ...]
-    """The axes, from the largest stride to the smallest."""
+    row_order: tuple[int, ...]
+    """A mask's axes, which lack the neurons', from the tensor's largest stride to its smallest."""
     dense_strides: tuple[int, ...]
     """Of a tensor in the same order that has no gaps, as PyTorch's activations would return."""
 
@@ -35,7 +35,7 @@ def dense_like(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def flat_mask(mask: Tensor, layout: Layout) -> Tensor:
-    """The mask as [outer, inner]."""
+    """A mask of rows as [outer, inner]."""
     if (
         not (mask.is_cpu and is_plain(mask))
         or mask.dtype != torch.bool
@@ -44,7 +44,7 @@ def flat_mask(mask: Tensor, layout: Layout) -> Tensor:
         raise ValueError(
             f"The mask must be a plain CPU tensor of {layout.outer * layout.inner} booleans, one a row."
         )
-    return mask.permute(layout.order).contiguous()
+    return mask.permute(layout.row_order).contiguous()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,4 +63,5 @@ def layout_of(shape: Sequence[int], strides: Sequence[int], neuron_dim: int) -> 
     if not is_walkable and 0 not in shape:
         return None
     outer_stride = strides[outer_dims[-1]] if outer_dims else 0
-    return Layout(outer, neurons, inner, outer_stride, strides[neuron_dim], tuple(order), tuple(dense))
+    row_order = tuple(dim - (dim > neuron_dim) for dim in order if dim != neuron_dim)
+    return Layout(outer, neurons, inner, outer_stride, strides[neuron_dim], row_order, tuple(dense))

@@ -5,7 +5,7 @@ from typing import Any
 from numba import float32, float64, int64
 
 from ebr_kernels.native import strips
-from ebr_kernels.native.intrinsics import call_kernel, emitted, pointer, reader
+from ebr_kernels.native.intrinsics import call_function, emitted, pointer, reader
 from ebr_kernels.native.records import Buffers, Call, Task, packer
 from ebr_kernels.native.vectors import LANES
 
@@ -18,8 +18,28 @@ penalty_strip = emitted(strips.penalty, results=3)
 strip: Any = None  # `compiler` gives each variant of `walk` its own
 
 
+def run(address: int) -> None:
+    """Does the `Call` at `address`. With one share, PyTorch stays on this thread."""
+    call = read_call(address)
+    call_function(call.parallel_for, (0, call.shares, 1, call.work, address))
+    # The shares are added in a fixed order, so a result repeats exactly.
+    totals = pointer(call.table, float64)
+    for share in range(1, call.shares):
+        for index in range(call.size):
+            totals[index] += pointer(call.table + share * call.share_bytes, float64)[index]
+    for index in range(call.size if call.sums else 0):
+        pointer(call.sums, float32)[index] = totals[index]
+    if call.value:
+        value = shortfall = seen = 0.0
+        for first in range(0, call.columns, LANES):
+            found = penalty_strip(call, first)
+            value, shortfall, seen = value + found[0], shortfall + found[1], seen + found[2]
+        pointer(call.value, float32)[0] = value
+        pointer(call.shortfall, float32)[0] = shortfall / max(seen, 1.0)
+
+
 def work(first_share: int, end_share: int, address: int) -> None:
-    """Does some shares of the `Call` at `address`. PyTorch's thread pool calls this."""
+    """Does some shares of a `Call`'s tasks. PyTorch's thread pool calls this."""
     call = read_call(address)
     count, tensors = call.task_count, pointer(address + _CALL_BYTES, int64)
     for share in range(first_share, end_share):
@@ -27,18 +47,29 @@ def work(first_share: int, end_share: int, address: int) -> None:
         for index in range(count):
             task = call.tasks + index * _TASK_BYTES
             source, mask, out = tensors[index], tensors[count + index], tensors[2 * count + index]
-            kernel = read_task(task).kernel
-            call_kernel(
-                kernel, (task, share, call.shares, source, mask, out, call.incoming, table, call.columns)
+            call_function(
+                read_task(task).kernel,
+                (
+                    task,
+                    share,
+                    call.shares,
+                    source,
+                    mask,
+                    out,
+                    call.incoming,
+                    table,
+                    call.columns,
+                    call.factor,
+                ),
             )
 
 
 def walk(
     address: int, share: int, shares: int,
-    source: int, mask: int, out: int, incoming: int, table: int, columns: int,
+    source: int, mask: int, out: int, incoming: int, table: int, columns: int, factor: float,
 ) -> None:  # fmt: skip
     """A share of a task's strips, in the order of memory."""
-    task, buffers = read_task(address), Buffers(source, mask, out, incoming, table, columns)
+    task, buffers = read_task(address), Buffers(source, mask, out, incoming, table, columns, factor)
     across = (task.neurons + task.strip_neurons - 1) // task.strip_neurons
     count = (task.outer + task.strip_outer - 1) // task.strip_outer * across
     first = count * share // shares
@@ -54,7 +85,7 @@ def walk(
 
 def pass_sums(
     address: int, share: int, shares: int,
-    source: int, mask: int, out: int, incoming: int, table: int, columns: int,
+    source: int, mask: int, out: int, incoming: int, table: int, columns: int, factor: float,
 ) -> None:  # fmt: skip
     """The kernel for a part that is sums already: adds them to the totals, or copies out their gradient."""
     task = read_task(address)
@@ -62,29 +93,6 @@ def pass_sums(
         for neuron in range(task.neurons):
             here, there = row * task.neurons + neuron, row * columns + task.column + neuron
             if out:
-                pointer(out, float32)[here] = pointer(table, float32)[there]
+                pointer(out, float32)[here] = pointer(table, float32)[there] * factor
             else:
                 pointer(table, float64)[there] += pointer(source, float32)[here]
-
-
-def gather(totals: int, shares: int, share_bytes: int, size: int, sums: int) -> None:
-    """Adds up the shares' totals in a fixed order, into the first of them and, in float32, into `sums`."""
-    first = pointer(totals, float64)
-    for share in range(1, shares):
-        for index in range(size):
-            first[index] += pointer(totals + share * share_bytes, float64)[index]
-    for index in range(size if sums else 0):
-        pointer(sums, float32)[index] = first[index]
-
-
-def penalty(
-    sums: int, rules: int, neurons: int, value: int, shortfall: int, gradient: int, scale: float
-) -> None:
-    total = total_shortfall = total_seen = 0.0
-    for first in range(0, neurons, LANES):
-        strip_value, strip_shortfall, seen = penalty_strip(sums, rules, gradient, neurons, first, scale)
-        total += strip_value
-        total_shortfall += strip_shortfall
-        total_seen += seen
-    pointer(value, float32)[0] = total
-    pointer(shortfall, float32)[0] = total_shortfall / max(total_seen, 1.0)

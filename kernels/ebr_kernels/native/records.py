@@ -50,21 +50,37 @@ class Buffers(NamedTuple):
     table: int
     """A column a neuron: float64 totals to add to or, in backward, the float32 gradient of the sums."""
     columns: int
+    factor: float
+    """Multiplies the table in backward."""
 
 
 class Call(NamedTuple):
     """Tasks that run together. In memory, the sources, masks and outputs of all tasks follow it."""
 
+    parallel_for: int
+    work: int
     tasks: int
     task_count: int
+    columns: int
     shares: int
     """The number of threads. Each does its share of every task."""
-    incoming: int
     table: int
-    columns: int
     share_bytes: int
     """How far apart the shares' tables are."""
+    incoming: int
+    factor: float
+    """The penalty's scale or, in backward, its gradient."""
+    size: int
+    """How many totals each share has. They are added up into the first share's and, in float32, `sums`."""
+    sums: int
+    rules: int
+    value: int
+    """If there is one, the call ends with the penalty of `sums`, which also fills the next two."""
+    shortfall: int
+    gradient: int
 
 
-def packer(record: Any) -> struct.Struct:
-    return struct.Struct("".join("d" if kind is float else "q" for kind in record.__annotations__.values()))
+def packer(record: Any, addresses: int = 0) -> struct.Struct:
+    """Packs a record's fields, and then some addresses."""
+    fields = "".join("d" if kind is float else "q" for kind in record.__annotations__.values())
+    return struct.Struct(f"{fields}{addresses}q")

@@ -61,9 +61,9 @@ class Strip:
         self.source, self.incoming, self.out = (
             Memory(address, variant.dtype) for address in (buffers.source, buffers.incoming, buffers.out)
         )
-        self.gain, self.center, self.parameter, self.limit = (
+        self.gain, self.center, self.parameter, self.limit, self.factor = (
             each.cast("fptrunc", FLOAT).splat()
-            for each in (task.gain, task.center, task.parameter, task.limit)
+            for each in (task.gain, task.center, task.parameter, task.limit, buffers.factor)
         )
         self._first = Place(
             outer * task.outer_stride + neuron * task.neuron_stride + inner,
@@ -161,7 +161,7 @@ def forward(strip: Strip) -> None:
 def backward(strip: Strip) -> None:
     """Writes the gradient: the penalty's, revival, and the activation's if there is one."""
     variant = strip.variant
-    positive, negative, push = map(strip.coefficients, range(3))
+    positive, negative, push = (strip.coefficients(row) * strip.factor for row in range(3))
     if_positive, if_negative = positive * strip.gain, -negative * strip.gain
     for place in strip.places():
         saved = strip.source.load(place.source, place.lanes)
@@ -173,19 +173,18 @@ def backward(strip: Strip) -> None:
         strip.out.store(place.dense, grad, place.lanes)
 
 
-def penalty(
-    sums: Value, rules: Value, gradient: Value, neurons: Value, first: Value, scale: Value
-) -> list[Value]:
+def penalty(call: Any, first: Value) -> list[Value]:
     """Writes the gradient of `LANES` neurons. Returns their penalty, shortfall, and how many have rows."""
+    neurons, scale = call.columns, call.factor.cast("fptrunc", FLOAT).splat()
     lanes = first_lanes(ops.at_most(neurons - first, LANES))
 
     def rows_of(table: Value, count: int) -> list[Value]:
         return [Memory(table, torch.float32).load(first + neurons * row, lanes) for row in range(count)]
 
-    strength, *rule = rows_of(rules, len(Rule._fields))
-    results = maths.neuron_penalty(*rows_of(sums, 3), strength * scale.cast("fptrunc", FLOAT).splat(), *rule)
+    strength, *rule = rows_of(call.rules, len(Rule._fields))
+    results = maths.neuron_penalty(*rows_of(call.sums, 3), strength * scale, *rule)
     for row, slope in enumerate(results[3:]):
-        Memory(gradient, torch.float32).store(first + neurons * row, slope, lanes)
+        Memory(call.gradient, torch.float32).store(first + neurons * row, slope, lanes)
     return [where(lanes, each, zeros(first.builder)).total().cast("fpext", DOUBLE) for each in results[:3]]
 
 

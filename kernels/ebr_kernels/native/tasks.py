@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +15,8 @@ from ebr_kernels.native.vectors import LANES
 from ebr_kernels.spec import Job
 
 _TASK = packer(Task)
+_TAKES_BYTES = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # calls without the GIL
+_NO_RESULTS = (0,) * 5
 _BLOCK_ELEMENTS = 2048
 _FEWEST_ROWS, _MOST_ROWS = 8, 128
 
@@ -53,28 +54,40 @@ class Tasks:
 
     def __init__(self, tasks: Sequence[Task], columns: int) -> None:
         self._packed = ctypes.create_string_buffer(b"".join(_TASK.pack(*task) for task in tasks))
-        self._head = ctypes.addressof(self._packed), len(tasks)
-        self._pack_call = struct.Struct(f"{len(Call._fields) + 3 * len(tasks)}q").pack
+        work = compiled(loops.work).address
+        self._head = threads.PARALLEL_FOR, work, ctypes.addressof(self._packed), len(tasks), columns
+        self._run, self._pack = _TAKES_BYTES(compiled(loops.run).address), packer(Call, 3 * len(tasks)).pack
         self._columns, self._elements = columns, sum(task.outer * task.neurons * task.inner for task in tasks)
 
-    def add_up(self, tensors: Sequence[int], rows: int, sums: Tensor | None) -> ctypes.Array:
-        """Runs forward tasks. Returns the [rows, columns] float64 totals, and copies them to any `sums`."""
+    def add_up(
+        self, tensors: Sequence[int], rows: int, results: Sequence[int] = _NO_RESULTS, scale: float = 1.0
+    ) -> ctypes.Array:
+        """Runs forward tasks, and returns the [rows, columns] float64 totals. `results` end the `Call`."""
         size = rows * self._columns
         # Each thread has totals of its own, which must not outweigh the input.
         shares = min(threads.shares_for(self._elements), self._elements // (2 * size + 1) + 1)
         share_bytes = 8 * (size + LANES)
         totals = (ctypes.c_char * (shares * share_bytes))()
-        address = ctypes.addressof(totals)
-        threads.run(
-            self._pack_call(*self._head, shares, 0, address, self._columns, share_bytes, *tensors), shares
-        )
-        compiled(loops.gather).ctypes(
-            address, shares, share_bytes, size, 0 if sums is None else sums.data_ptr()
-        )
+        self._call(shares, ctypes.addressof(totals), share_bytes, 0, scale, size, *results, *tensors)
         return totals
 
-    def differentiate(self, tensors: Sequence[int], grad_sums: Tensor, incoming: int = 0) -> None:
-        """Runs backward tasks."""
-        shares, table = threads.shares_for(self._elements), grad_sums.float().contiguous()
-        call = self._pack_call(*self._head, shares, incoming, table.data_ptr(), self._columns, 0, *tensors)
-        threads.run(call, shares)
+    def penalty(
+        self, tensors: Sequence[int], rules: Tensor, scale: float, sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `reference.penalty`, of the forward tasks' sums or, if there are no tasks, of `sums`."""
+        value, shortfall = rules.new_empty(()), rules.new_empty(())
+        gradient = rules.new_empty(3, self._columns)
+        # The tasks' sums are needed only until their gradient is known, which then overwrites them.
+        results = gradient if sums is None else sums, rules, value, shortfall, gradient
+        self.add_up(tensors, 3 if sums is None else 0, [*map(Tensor.data_ptr, results)], scale)
+        return value, shortfall, gradient
+
+    def differentiate(
+        self, tensors: Sequence[int], grad_sums: Tensor, incoming: int = 0, factor: float = 1.0
+    ) -> None:
+        """Runs backward tasks. `grad_sums` is dense float32."""
+        shares = threads.shares_for(self._elements)
+        self._call(shares, grad_sums.data_ptr(), 0, incoming, factor, 0, *_NO_RESULTS, *tensors)
+
+    def _call(self, *fields: float) -> None:
+        self._run(self._pack(*self._head, *fields))

@@ -6,13 +6,9 @@ Those spin for a while after each of PyTorch's operations, so a second pool woul
 import ctypes
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-
-from ebr_kernels.native import loops
-from ebr_kernels.native.compiler import compiled
 
 _ELEMENTS_A_THREAD = 2**15
 
@@ -20,12 +16,11 @@ _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.pl
 _is_forked = False
 
 
-def _find_parallel_for() -> Callable[..., int]:
-    """`at::parallel_for`, from PyTorch's stable C interface. Its library is loaded already."""
+def _find_parallel_for() -> int:
+    """The address of `at::parallel_for`, from PyTorch's stable C interface. Its library is loaded already."""
     bundled = Path(torch.__file__).parent / "lib" / _LIBRARY
     library = ctypes.CDLL(str(bundled) if bundled.exists() else _LIBRARY)
-    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
-    return signature(("torch_parallel_for", library))
+    return ctypes.c_size_t.from_buffer(library.torch_parallel_for).value
 
 
 def _note_fork() -> None:
@@ -33,7 +28,7 @@ def _note_fork() -> None:
     _is_forked = True
 
 
-_parallel_for = _find_parallel_for()
+PARALLEL_FOR = _find_parallel_for()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
@@ -41,9 +36,3 @@ if hasattr(os, "register_at_fork"):
 def shares_for(elements: int) -> int:
     """How many threads to use. A forked child would wait for ever for the OpenMP threads of its parent."""
     return 1 if _is_forked else max(min(torch.get_num_threads(), elements // _ELEMENTS_A_THREAD), 1)
-
-
-def run(call: bytes, shares: int) -> None:
-    """Runs a packed `Call`. With one share, PyTorch stays on this thread."""
-    if _parallel_for(0, shares, 1, compiled(loops.work).address, call):
-        raise RuntimeError("PyTorch's thread pool could not run the CPU kernel.")
