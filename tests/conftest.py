@@ -19,3 +19,12 @@ def _seeded_and_quiet():
     torch.manual_seed(0)
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@pytest.fixture(params=["small", "large"])
+def size(request, monkeypatch):
+    """Runs a test once with layers that share a kernel, and once with layers that are fused."""
+    from tests.trainer.harness import treat_layers_as_large  # Lightning imports Triton, so not above
+
+    treat_layers_as_large(monkeypatch, request.param == "large")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -18,13 +18,14 @@ class Network(nn.Module):
     def __init__(self, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.activation = activation
+        self.is_tanh = activation is torch.tanh or isinstance(activation, nn.Tanh)
         self.peer: str | None = None
         self.layer_penalty, self.cat_penalty = peers.penalty, peers.one_cat
 
     def activate(self, z: Tensor, kept: list[Tensor]) -> Tensor:
         y = self.activation(z)
         if self.peer == "per layer":
-            kept.append(self.layer_penalty(z, self.neuron_dim, y if self.activation is torch.tanh else None))
+            kept.append(self.layer_penalty(z, self.neuron_dim, y if self.is_tanh else None))
         elif self.peer == "one cat":
             kept.append(z)
         return y
@@ -45,9 +46,7 @@ class Mlp(Network):
         self.head = nn.Linear(sizes[-1], 10)
         # Gradients that vanish into denormal numbers would slow a CPU down for the bare network only.
         for layer in self.hidden:
-            nn.init.kaiming_normal_(
-                layer.weight, nonlinearity="linear" if activation is torch.tanh else "relu"
-            )
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear" if self.is_tanh else "relu")
 
     def logits(self, x: Tensor, kept: list[Tensor]) -> Tensor:
         for layer in self.hidden:

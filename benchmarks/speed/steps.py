@@ -1,6 +1,6 @@
 """Times what the penalty adds to a whole training step, through each interface and for each peer.
 
-    python -m benchmarks.speed.steps [--quick] [--only 30x10] [--mlp 784-256-256:relu:128] [--compiled]
+    python -m benchmarks.speed.steps [--only 30x10] [--mlp 784-256-256:relu:128] [--compiled] [--threads 2]
 
 Every contender has a model and a Trainer of its own, with a CSV logger, and they take turns step by step.
 """
@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from greenlet import greenlet
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from benchmarks.harness.tables import publish
@@ -51,6 +51,9 @@ def cases(device: torch.device) -> dict[str, Case]:
         "30x10 tanh": mlp([784] + [10] * 30, "tanh", 1000),
         "512-256-128-64-32 tanh": mlp([784, 512, 256, 128, 64, 32], "tanh", 1000),
         "20x37 silu, batch 32": mlp([50] + [37] * 20, "silu", 32),
+        "2x256 nn.ReLU, batch 256": Case(lambda: Mlp([17, 256, 256], nn.ReLU()), (256, 17)),
+        "2x64 nn.Tanh, batch 64": Case(lambda: Mlp([11, 64, 64], nn.Tanh()), (64, 11)),
+        "7x96 relu, batch 200": mlp([40] + [96] * 7, "relu", 200),
     }
     if device.type == "cpu":
         return launch_bound | {
@@ -181,8 +184,7 @@ def measure(name: str, case: Case, arguments: argparse.Namespace) -> dict[str, o
         **{f"{each} +ms": round(time * 1e3, 3) for each, time in extra.items()},
         "callback / step": round(extra["callback"] / seconds["bare"].median().item(), 3),
         "callback / per layer": round(extra["callback"] / extra["per layer"], 2),
-        "callback / one cat": round(extra["callback"] / extra["one cat"], 2),
-        "callback / best peer": round(extra["callback"] / min(extra[each] for each in rivals), 2),
+        **{f"{each} / best peer": round(extra[each] / min(map(extra.get, rivals)), 2) for each in OURS},
     }
 
 
@@ -203,7 +205,9 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     parser.add_argument("--mlp", type=own_mlp, action="append", help="a network of your own")
     parser.add_argument("--compiled", action="store_true", help="put each whole network under torch.compile")
+    parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     torch._dynamo.config.recompile_limit = 64  # a compiled peer needs a graph for each layer shape
@@ -213,7 +217,10 @@ def main() -> None:
     if not chosen:
         parser.error(f"--only {arguments.only!r} matches none of {list(cases(arguments.device))}")
     rows = [measure(name, case, arguments) for name, case in tqdm(chosen.items())]
-    path: Path = arguments.out / f"steps_{'compiled_' * arguments.compiled}{arguments.device.type}.csv"
+    threads = f"_{arguments.threads}_threads" if arguments.threads > 1 else ""
+    path: Path = (
+        arguments.out / f"steps_{'compiled_' * arguments.compiled}{arguments.device.type}{threads}.csv"
+    )
     publish(rows, environment(arguments.device), path)
     plot_added_time(rows, "per layer", environment(arguments.device), path.with_suffix(".png"))
 

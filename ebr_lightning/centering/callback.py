@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
 from ebr_lightning._core.checks import check_format_version, check_number
-from ebr_lightning.centering.limit import STEP_LIMIT, StepLimit
+from ebr_lightning.centering.limit import STEP_LIMIT, StepLimit, check_steps_the_model
 from ebr_lightning.centering.start import center_hyperplanes
 from ebr_lightning.tracing import Layers
 from ebr_lightning.trainer.base import Callback
@@ -54,6 +54,8 @@ class CenteringCallback(Callback):
         self._centered = getattr(pl_module, _CENTERED, False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        for optimizer in trainer.optimizers:
+            check_steps_the_model(optimizer)
         if self.step_limit is not None:
             self._limits = [StepLimit(pl_module, each, self.step_limit) for each in trainer.optimizers]
 

@@ -30,6 +30,7 @@ class StepLimit:
     def __init__(self, model: nn.Module, optimizer: Optimizer, limit: float = STEP_LIMIT) -> None:
         check_number("limit", limit)
         check_unsharded(model)
+        check_steps_the_model(optimizer)
         self.limit = limit
         self._layers = [module for module in model.modules() if isinstance(module, HyperplaneLayer)]
         if not self._layers:
@@ -72,6 +73,18 @@ class StepLimit:
             for now, before in pairs:
                 now.lerp_(before, undone.to(now.dtype).view(-1, *[1] * (now.ndim - 1)))
         self._before = []
+
+
+def check_steps_the_model(optimizer: object) -> None:
+    """Refuses an optimizer that keeps weights of its own, and overwrites the model's from them."""
+    if any(
+        type(each).__module__.startswith("deepspeed.runtime")
+        for each in (optimizer, getattr(optimizer, "optimizer", None))
+    ):
+        raise ValueError(
+            "DeepSpeed overwrites the model's weights from its own copy at each step, which would undo "
+            "centering and the step limit. Use DDP, or call center_hyperplanes before DeepSpeed starts."
+        )
 
 
 def _row_lengths(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ graph, it is read into a program, the markers are erased, and each activation's 
 At run time the program is replayed onto the tape once, and from then on its entries are copied there.
 """
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,9 +29,9 @@ _MAX_RECORDINGS = 1024
 _NOT_EXPORTED = "its compiled graph was traced for an input with other neurons"
 
 
-def trace(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+def trace_module(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
     """What a tap does while torch.compile traces it."""
-    watch_this_graph()
+    _watch_this_graph()
     shows_tensors = tap.kind is not None or (tap.is_source and not tap.is_container)
     mark_entry(
         tap.token, tap.mask, tap.selected, tensors_in([*args, *kwargs.values()]) if shows_tensors else []
@@ -40,8 +41,22 @@ def trace(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
     return output
 
 
+def trace_operation(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """What a tracer's mode does while torch.compile traces it."""
+    _watch_this_graph()
+    name = _python_method_name(function)
+    return function(*args, **kwargs) if name is None else getattr(args[0], name)(*args[1:], **kwargs)
+
+
 @torch.compiler.assume_constant_result
-def watch_this_graph() -> None:
+def _python_method_name(function: Callable[..., Any]) -> str | None:
+    """torch.compile knows `x.unflatten(...)`, but fails to trace into `Tensor.unflatten(x, ...)`."""
+    is_method = inspect.isfunction(function) and vars(Tensor).get(function.__name__) is function
+    return function.__name__ if is_method else None
+
+
+@torch.compiler.assume_constant_result
+def _watch_this_graph() -> None:
     """torch.compile runs this as it traces, and never afterwards."""
     wrap_backend(_compile)
 

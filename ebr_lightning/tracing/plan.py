@@ -113,16 +113,18 @@ class Planner:
                     verdicts[at] = Verdict(name, step, source, reason, *flags)
             elif isinstance(step, Omission):
                 unseen[step.host.name or "(model)"] = step.reason
-            elif why := _why_unseen(step, at, upstream, downstream):
-                weights = entries[max(upstream.origins[at])][0]
-                assert isinstance(weights, Weights)
-                if (
-                    weights.owner is not None
-                    and weights.owner.selected
-                    and not why_unreachable(weights.owner)
-                ):
-                    unseen.setdefault(weights.owner.name or "(model)", why)
-                    missed += [weights.owner] * (step is Op.MISSED and weights.is_trainable)
+            elif downstream.is_bare[at]:
+                for origin in upstream.origins[at]:
+                    weights, why = entries[origin][0], _why_unseen(step, downstream.is_seen[origin])
+                    assert isinstance(weights, Weights)
+                    if (
+                        why
+                        and weights.owner
+                        and weights.owner.selected
+                        and not why_unreachable(weights.owner)
+                    ):
+                        unseen.setdefault(weights.owner.name or "(model)", why)
+                        missed += [weights.owner] * (step is Op.MISSED and weights.is_trainable)
         sources = frozenset(step.owner for step, _ in entries if isinstance(step, Weights) and step.owner)
         return Plan(verdicts, unseen, tuple(dict.fromkeys(missed)), sources)
 
@@ -144,11 +146,11 @@ class Planner:
             return NO_WEIGHTS
         if role == OUTPUT and not is_named:
             return OUTPUT
+        if not upstream.origins[parent]:
+            return FOLLOWS_ACTIVATION
         if isinstance(site.axes, str):
             return site.axes
-        if upstream.is_joined[parent]:
-            return JOINED
-        return FOLLOWS_ACTIVATION if not upstream.origins[parent] else None if is_named else role
+        return JOINED if upstream.is_joined[parent] else None if is_named else role
 
 
 class _Upstream:
@@ -273,15 +275,11 @@ class _Downstream:
         return self._networks.setdefault(name, 1 << len(self._networks))
 
 
-def _why_unseen(step: object, at: int, upstream: _Upstream, downstream: _Downstream) -> str | None:
-    """For a nonlinearity between weights that gave no `Site`."""
-    if not downstream.is_bare[at] or not upstream.origins[at]:
-        return None
+def _why_unseen(step: object, is_seen_elsewhere: bool) -> str | None:
+    """For a step between weights and further weights: why it may be a nonlinearity that gave no `Site`."""
     if isinstance(step, Unknown) and not why_unreachable(step.host):
         return f"it ends in {step.name}, which is no known activation: see register_activation"
-    if step is Op.MISSED or (step is Op.UNSEEN and not downstream.is_seen[max(upstream.origins[at])]):
-        return UNWATCHED
-    return None
+    return UNWATCHED if step is Op.MISSED or (step is Op.UNSEEN and not is_seen_elsewhere) else None
 
 
 def _with_orphans_adopted(entries: Sequence[Entry]) -> Sequence[Entry]:

@@ -71,7 +71,7 @@ class Tracer:
         """Safe to repeat, and so also cleans up after Ctrl-C."""
         for tap in self.taps:
             tap.remove()
-        self._stop_watching(self._mode())
+        _stop_watching(self._mode())
 
     def __enter__(self) -> Self:
         self.attach()
@@ -112,23 +112,25 @@ class Tracer:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Also reports what runs outside any module's forward, as in a `training_step`."""
-        mode = None
+        mode = self._mode()
+        is_outermost = not mode.watcher.is_watching
         try:
-            mode = self._start_watching(is_scope=True)
+            if is_outermost:
+                _start_watching(mode, is_scope=True)
             yield
         finally:
-            if mode is not None:
-                self._stop_watching(mode)
+            if is_outermost:
+                _stop_watching(mode)
 
     @only_callees_compiled
     def run(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs a tapped module."""
         if is_dynamo_compiling():
-            return compiled.trace(tap, args, kwargs)
+            return compiled.trace_module(tap, args, kwargs)
         mode = self._mode()
         watcher = mode.watcher
         if not watcher.is_watching:
-            return self._run_outermost(tap, args, kwargs)
+            return self._run_outermost(mode, tap, args, kwargs)
         if tap.is_whole:
             return self._run_whole(mode, tap, args, kwargs)
         if watcher.is_muted or is_paused():
@@ -141,18 +143,18 @@ class Tracer:
             watcher.leave(outer, args, output)
 
     @only_callees_compiled
-    def _run_outermost(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
-        mode = None
+    def _run_outermost(self, mode: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
-            mode = self._start_watching(is_scope=False)
-            return tap.inner(*args, **kwargs) if mode is None else self.run(tap, args, kwargs)
+            if is_paused() or not _start_watching(mode, is_scope=False):
+                return tap.inner(*args, **kwargs)
+            output = self.run(tap, args, kwargs)
+            _stop_watching(mode)  # inside `try`, in case Ctrl-C comes just now
+            return output
         except BaseException:
-            if mode is not None and not mode.watcher.is_recomputing:
+            if mode.watcher.is_watching and not mode.watcher.is_recomputing:
                 self.rewind()  # half a pass must not join the next step
+            _stop_watching(mode)
             raise
-        finally:
-            if mode is not None:
-                self._stop_watching(mode)
 
     @never_compiled
     def _run_whole(self, mode: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -168,31 +170,6 @@ class Tracer:
         finally:
             if mode_count() < count:
                 push_mode(mode)
-
-    @never_compiled
-    def _start_watching(self, is_scope: bool) -> "_Mode | None":
-        """None if this pass does not count, or is being watched already."""
-        mode = self._mode()
-        if (
-            mode.watcher.is_watching
-            or (is_paused() and not is_scope)
-            or not mode.watcher.begin_pass(is_scope)
-        ):
-            return None
-        mode.watcher.is_watching = True
-        push_mode(mode)
-        return mode
-
-    @never_compiled
-    def _stop_watching(self, mode: "_Mode") -> None:
-        mode.watcher.is_watching = False
-        count = mode_count()
-        if count and mode_at(count - 1) is mode:
-            pop_mode()
-        elif any(mode_at(at) is mode for at in range(count)):  # Ctrl-C has left another mode above it
-            for other in reversed([pop_mode() for _ in range(count)]):
-                if other is not mode:
-                    push_mode(other)
 
     @never_compiled
     def _mode(self) -> "_Mode":
@@ -213,8 +190,7 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
-            compiled.watch_this_graph()
-            return function(*args, **kwargs)
+            return compiled.trace_operation(function, args, kwargs)
         watcher, operation = self.watcher, operation_of(function)
         if not watcher.is_watching:
             return function(*args, **kwargs)
@@ -223,3 +199,24 @@ class _Mode(TorchFunctionMode):
         # PyTorch has taken this mode off its stack for the call, so modules that run in it must put it back.
         with watcher.suspended():
             return function(*args, **kwargs)
+
+
+@never_compiled
+def _start_watching(mode: _Mode, is_scope: bool) -> bool:
+    """Returns False if what starts now does not count."""
+    if mode.watcher.begin_pass(is_scope):
+        mode.watcher.is_watching = True
+        push_mode(mode)
+    return mode.watcher.is_watching
+
+
+@never_compiled
+def _stop_watching(mode: _Mode) -> None:
+    count = mode_count()
+    if count and mode_at(count - 1) is mode:
+        pop_mode()
+    elif count and any(mode_at(at) is mode for at in range(count)):  # Ctrl-C has left another mode above it
+        for other in reversed([pop_mode() for _ in range(count)]):
+            if other is not mode:
+                push_mode(other)
+    mode.watcher.is_watching = False

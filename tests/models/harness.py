@@ -31,7 +31,9 @@ class Model(nn.Module):
 def gradients(model, loss):
     model.zero_grad()
     loss.backward()
-    return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+    return torch.cat(
+        [(0 * each if each.grad is None else each.grad).flatten() for each in model.parameters()]
+    )
 
 
 def check(model, x, backend="auto", **options):

@@ -1,0 +1,183 @@
+"""A compiled model is penalized exactly as an eager one, at every step."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ebr_lightning import EvidenceRegularizer, register_activation
+from tests.models.harness import Model, gradients, linears
+from tests.reference import assert_near
+from tests.trainer.harness import SETTINGS, by_hand
+
+NAMES = "relu relu6 leaky_relu elu selu celu gelu silu mish hardswish softplus"
+NAMES += " tanh sigmoid softsign hardtanh hardsigmoid"
+MODULES = "ReLU ReLU6 LeakyReLU ELU SELU CELU SiLU Mish Hardswish Hardtanh Hardsigmoid"
+SPELLINGS = [
+    *(
+        getattr(home, name + suffix)
+        for name in NAMES.split()
+        for home in (F, torch, Tensor)
+        for suffix in ("", "_")
+        if hasattr(home, name + suffix)
+    ),
+    *(getattr(nn, name)(inplace=inplace) for name in MODULES.split() for inplace in (False, True)),
+    *(nn.GELU(), nn.GELU("tanh"), nn.Softplus(2), nn.Tanh(), nn.Sigmoid(), nn.Softsign(), nn.PReLU()),
+    *(nn.RReLU(0.2, 0.2), nn.Hardtanh(0, 3), torch.special.expit, torch.ops.aten.relu.default),
+    lambda z: F.relu(input=z, inplace=True),
+    lambda z: F.leaky_relu(z, 0.3, True),
+    lambda z: F.elu(z, alpha=0.5),
+]
+
+
+def compare(model, inputs, backend="aot_eager", compiler=None, **options):
+    """Returns the table."""
+    torch.compiler.reset()
+    results = []
+    for is_compiled in (False, True):
+        run = twin = copy.deepcopy(model)
+        if is_compiled:
+            run = compiler(twin) if compiler else torch.compile(twin, backend=backend, fullgraph=True)
+        with EvidenceRegularizer(run, **SETTINGS, **options) as regularizer:
+            found = []
+            for x in inputs:
+                regularizer.set_batch(x)
+                loss = run(x).square().mean()
+                found.append(gradients(twin, loss + regularizer.penalty(loss)))
+        results.append((torch.stack(found), regularizer.summary()))
+    (expected, eager_table), (actual, table) = results
+    assert table == eager_table
+    assert_near(actual, expected)
+    return table
+
+
+class Spelled(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.linear, self.activation = nn.Linear(5, 5), activation
+
+    def forward(self, x):
+        return self.activation(self.linear(x))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_every_spelling_of_every_activation(backend):
+    model = Model(
+        lambda m, x, note: m.head(sum(branch(x) for branch in m.branches)),
+        branches=nn.ModuleList(map(Spelled, SPELLINGS)),
+        **linears("head"),
+    )
+    table = compare(model, torch.randn(2, 9, 5), backend)
+    assert table.count("strength") == len(SPELLINGS) > 60
+
+
+@pytest.mark.parametrize(
+    ("size", "backend"), [("small", "aot_eager"), ("large", "inductor")], indirect=["size"]
+)
+def test_masks_checkpoints_and_changing_lengths(size, backend):
+    def run(m, x, note):
+        return m.c(checkpoint(m.block, m.a(x).tanh(), use_reentrant=False))
+
+    model = Model(run, block=nn.Sequential(nn.Linear(5, 5), nn.GELU(), nn.Linear(5, 5)), **linears("a", "c"))
+    inputs = [torch.randn(3, length, 5) for length in (7, 4, 5, 9)]
+    assert compare(model, inputs, backend, mask=lambda x: x[..., 0] > -0.5).count("strength") == 2
+
+
+def test_a_head_that_the_loss_ignores_across_graph_breaks():
+    def run(m, x, note):
+        used, unused = m.a(x), m.b(x).relu()
+        torch._dynamo.graph_break()
+        used = used.tanh()
+        torch._dynamo.graph_break()
+        m.ignored = m.d(unused)
+        return m.c(used)
+
+    table = compare(
+        Model(run, **linears("a", "b", "c", "d")),
+        torch.randn(2, 9, 5),
+        compiler=lambda model: torch.compile(model, backend="aot_eager"),
+    )
+    assert (table.count("strength"), table.count("does not reach the loss")) == (1, 1)
+
+
+def test_identical_blocks_share_a_graph_and_keep_their_own_settings():
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def compile_blocks(model):
+        for block in model[1:4]:
+            block.compile(backend=count, fullgraph=True)
+        return model
+
+    model = nn.Sequential(nn.Linear(5, 5), *(Spelled(nn.ReLU()) for _ in range(3)), nn.Linear(5, 1))
+    table = compare(
+        model, torch.randn(3, 9, 5), compiler=compile_blocks, overrides={"2.activation": {"strength": 7}}
+    )
+    assert len(graphs) == 1
+    assert [line.split()[0] for line in table.splitlines() if "strength 7" in line] == ["2.linear"]
+
+
+class Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        return z * (z > 0.1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Sine(nn.Module):
+    def forward(self, z):
+        return torch.sin(30 * z)
+
+
+class Swish(nn.Module):
+    def forward(self, z):
+        return z * z.sigmoid()
+
+
+def test_registered_and_unknown_activations():
+    register_activation(Sine)
+    register_activation(Swish)
+    model = Model(
+        lambda m, x, note: m.d(Step.apply(m.c(m.swish(m.b(m.sine(m.a(x))))))),
+        sine=Sine(),
+        swish=Swish(),
+        **linears("a", "b", "c", "d"),
+    )
+    table = compare(model, torch.randn(2, 9, 5))
+    assert [line.split()[:2] for line in table.splitlines()[1:]] == [
+        ["a", "Sine"],
+        ["b", "Swish"],
+        ["c", "skipped:"],
+    ]
+
+
+def test_activations_inside_control_flow_are_named():
+    def run(m, x, note):
+        hidden = m.a(x).relu()
+        return m.c(torch.cond(x.sum() > 0, lambda h: m.b(h).tanh(), lambda h: h.clone(), (hidden,)))
+
+    torch.compiler.reset()
+    model = Model(run, **linears("a", "b", "c"))
+    with EvidenceRegularizer(model) as regularizer:
+        regularizer.penalty(
+            torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(9, 5)).sum()
+        )
+    assert "its activations run inside cond" in regularizer.summary()
+
+
+def test_a_model_of_300_layers_compiles():
+    model, x = nn.Sequential(*(Spelled(torch.tanh) for _ in range(300)), nn.Linear(5, 1)), torch.randn(9, 5)
+    expected = sum(by_hand(model[at].linear(model[:at](x))) for at in range(300))
+    torch.compiler.reset()
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        torch.compile(model, backend="eager", fullgraph=True)(x)
+        assert regularizer.penalty().item() == pytest.approx(expected.item(), rel=1e-4)
