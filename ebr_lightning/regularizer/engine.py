@@ -20,17 +20,21 @@ from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer
 from ebr_lightning.tracing import Call, Plan, Tap, Tracer, Verdict
 from ebr_lightning.tracing.masks import mask_holder, mask_obstacles, rows_of
 from ebr_lightning.tracing.plan import FEEDS_FROZEN, OUTPUT
+from ebr_lightning.tracing.tape import Flow
 
 FORMAT_VERSION = 1
 
-_MAX_CHOICES = 64
+_MAX_CHOICES = 256
+_ALL = -1  # in place of a loss's entry
 
 
 class _Choice(NamedTuple):
     """Which of a plan's calls are penalized. Steps that run alike share one."""
 
     picks: tuple[tuple[int, Verdict, Layer], ...]
-    """Each penalized call's position among the step's calls."""
+    """Each penalized call's position among the tape's calls."""
+    waiting: tuple[int, ...]
+    """The positions of the calls that the loss does not reach."""
     layers: tuple[Layer, ...]
     rows: tuple[Row, ...]
     pools: dict[tuple[Layer, ...] | None, Pool]
@@ -46,6 +50,8 @@ class Engine:
         self.tracer = Tracer(model, self.recorder, options.layers, scoped)
         self.table = Table(self.tracer, options)
         self.shortfall: Tensor | None = None
+        self.missed: tuple[Tap, ...] = ()
+        """See `Plan.missed`. Of the last penalty."""
         self.has_real_batches = True
         """False while a tuner tries out batch sizes."""
         self._rank_sum = RankSum(self.tracer.taps)
@@ -73,17 +79,17 @@ class Engine:
             self.tracer.set_masks(self.options.mask(batch))
             self._has_batch = True
 
-    def penalty(self, step: int | None, reached: set | None, ignored: Collection[Tap] = ()) -> Tensor:
+    def penalty(self, step: int | None, loss: Tensor | None, ignored: Collection[Tap] = ()) -> Tensor:
         """The penalty of the calls on the tape, which it uses up.
 
         Args:
             step: The optimizer step, for the schedule.
-            reached: From `Tape.reached_by`. Calls outside it wait for another loss. None stands for all.
+            loss: Calls that it does not depend on wait for another. None takes all.
             ignored: Sources that count as no part of the model.
         """
         with DisableTorchFunction():
             scale = self._scale(step)
-            plan, calls, choice = self._choose(reached, ignored)
+            plan, calls, choice = self._choose(loss, ignored)
             tensors, masks = self._inputs(choice, calls)
 
             def pooled(
@@ -107,11 +113,13 @@ class Engine:
                 _check_batch_size(rows)
                 self._batch_size_checked = bool(rows)
             self.shortfall, self._has_penalized = shortfall, True
+            if (watcher := self.tracer.watcher).is_watching:  # spares it a walk through the penalty's graph
+                watcher.tape.tag(value, watcher.tape.constant())
             return value
 
-    def first_waiting(self, reached: set) -> str | None:
+    def first_waiting(self, loss: Tensor) -> str | None:
         """The first layer that `penalty` would take up, if there is one. Uses up the calls likewise."""
-        layers = self._choose(reached, ())[2].layers
+        layers = self._choose(loss, ())[2].layers
         return layers[0].label if layers else None
 
     def check_step(self, must_run: bool) -> None:
@@ -168,72 +176,72 @@ class Engine:
         factor = check_number(f"schedule({step})", float(self.options.schedule(step)), allow_zero=True)
         return factor * self.options.every_n_steps
 
-    def _choose(self, reached: set | None, ignored: Collection[Tap]) -> tuple[Plan, list[Call], _Choice]:
+    def _choose(self, loss: Tensor | None, ignored: Collection[Tap]) -> tuple[Plan, list[Call], _Choice]:
         if self.options.mask is not None and not self._has_batch:
             raise RuntimeError(
                 "The `mask` option needs the batch: call set_batch(batch) before the forward pass."
             )
-        tape, plan = self.tracer.watcher.tape, self.tracer.plan(ignored)
-        calls, waiting = tape.calls, []
-        if reached is not None:
-            waiting = [call for call in calls if reached.isdisjoint(call.ends)]
-            calls = [call for call in calls if not reached.isdisjoint(call.ends)] if waiting else calls
-        self._has_run |= bool(tape.calls)
-        tape.calls = waiting
-        key: tuple = plan, *[(call.index, call.kept and call.kept.is_sums) for call in calls]
-        obstacles = self._mask_obstacles(plan, calls, ignored) if self._has_batch else {}
-        key += tuple(obstacles.items())
+        watcher = self.tracer.watcher
+        end = _ALL if loss is None else _entry_of(watcher.tag_of(loss))
+        plan, calls = self.tracer.plan(ignored), watcher.tape.calls
+        self.missed = plan.missed
+        key: tuple = plan, end, *[(call.index, call.kept and call.kept.is_sums) for call in calls]
+        if self._has_batch:  # whether masks fit depends on shapes
+            key += (
+                *[call.shape for call in calls],
+                *[getattr(tap.mask, "shape", None) for tap in self.tracer.taps],
+            )
         choice = self._choices.get(key)
         if choice is None:
             if len(self._choices) >= _MAX_CHOICES:
                 self._choices.clear()
-            choice = self._choices[key] = self._new_choice(plan, calls, waiting, obstacles, ignored)
+            choice = self._choices[key] = self._new_choice(plan, calls, end, ignored)
         if choice is not self._last_choice:
             self._last_choice = choice
             self.table.update(choice.rows)
+        self._has_run |= bool(calls)
+        watcher.tape.calls = [calls[position] for position in choice.waiting]
         return plan, calls, choice
 
-    def _mask_obstacles(self, plan: Plan, calls: list[Call], ignored: Collection[Tap]) -> dict[int, str]:
-        pairs = [(call, verdict) for call in calls if (verdict := plan.verdicts.get(call.index))]
-        pairs = [
-            (call, each)
-            for call, each in pairs
-            if each.source not in ignored and not _why_skipped(each, call)
-        ]
-        found = mask_obstacles([(verdict, call.shape) for call, verdict in pairs])
-        return {call.index: reason for (call, _), reason in zip(pairs, found, strict=True) if reason}
-
     def _new_choice(
-        self,
-        plan: Plan,
-        calls: list[Call],
-        waiting: list[Call],
-        obstacles: dict[int, str],
-        ignored: Collection[Tap],
+        self, plan: Plan, calls: list[Call], end: int | None, ignored: Collection[Tap]
     ) -> _Choice:
         self.table.unseen |= plan.unseen
+        reached = range(len(plan.entries)) if end == _ALL else plan.behind(end)
+        verdicts = {at: each for at, call in enumerate(calls) if (each := plan.verdicts.get(call.index))}
+        verdicts = {at: each for at, each in verdicts.items() if each.source not in ignored}
+        reasons = {
+            at: _why_skipped(each, calls[at], calls[at].index in reached) for at, each in verdicts.items()
+        }
+        wanted = [at for at, reason in reasons.items() if reason is None]
+        reasons.update(
+            zip(wanted, mask_obstacles([(verdicts[at], calls[at].shape) for at in wanted]), strict=True)
+        )
         picks, rows = [], []
-        for position, call in sorted(enumerate([*calls, *waiting]), key=lambda pair: pair[1].index):
-            verdict = plan.verdicts.get(call.index)
-            if verdict is None or verdict.source in ignored:
-                continue
+        for at, verdict in verdicts.items():
+            call, skipped, axes = calls[at], reasons[at], verdict.site.axes
             self.table.hosts.add(verdict.site.host)
-            skipped = (
-                UNREACHED
-                if position >= len(calls)
-                else _why_skipped(verdict, call) or obstacles.get(call.index)
-            )
-            layer, axes = self.table.layer(verdict, skipped is None), verdict.site.axes
+            layer = self.table.layer(verdict, skipped is None)
             shown_axes = (
-                "" if isinstance(axes, str) else ", ".join(str(len(call.shape) + axis) for axis in axes)
+                ""
+                if isinstance(axes, str) or not call.shape
+                else ", ".join(str(len(call.shape) + axis) for axis in axes)
             )
-            backend = "" if skipped else backend_name(self.options.backend, call.kept.tensor)
-            rows.append(Row(layer, shown_axes, backend, skipped))
+            rows.append(
+                Row(
+                    layer,
+                    shown_axes,
+                    "" if skipped else backend_name(self.options.backend, call.kept.tensor),
+                    skipped,
+                )
+            )
             if skipped is None:
-                picks.append((position, verdict, layer))
-        # A layer that is penalized in any of its calls shows as penalized.
-        rows += [row for row in rows if row.skipped is None]
-        return _Choice(tuple(picks), tuple(dict.fromkeys(layer for *_, layer in picks)), tuple(rows), {})
+                picks.append((at, verdict, layer))
+        rows += [row for row in rows if row.skipped is None]  # penalized in any of its calls is penalized
+        waiting = tuple(at for at, call in enumerate(calls) if call.index not in reached)
+        return _Choice(
+            tuple(picks), waiting, tuple(dict.fromkeys(layer for *_, layer in picks)), tuple(rows), {}
+        )
 
     def _inputs(self, choice: _Choice, calls: list[Call]) -> tuple[list[Tensor], list[Tensor | None]]:
         tensors, masks = [], []
@@ -260,13 +268,18 @@ def check_format(state: Mapping[str, Any]) -> None:
     check_format_version("the evidence regularizer", state.get("format_version"), FORMAT_VERSION)
 
 
-def _why_skipped(verdict: Verdict, call: Call) -> str | None:
-    """For a call that reaches the loss."""
+def _entry_of(tag: object) -> int | None:
+    return tag.index if isinstance(tag, Flow) else None
+
+
+def _why_skipped(verdict: Verdict, call: Call, is_reached: bool) -> str | None:
     if not verdict.is_selected:
         return UNSELECTED
     if verdict.reason not in (None, OUTPUT, FEEDS_FROZEN):
         return verdict.reason
-    return FROZEN if not verdict.is_trainable else verdict.reason or (FROZEN if call.kept is None else None)
+    if not verdict.is_trainable or (call.kept is None and verdict.reason is None):
+        return FROZEN
+    return verdict.reason if is_reached else UNREACHED
 
 
 def _pool(choice: _Choice, calls: Sequence[Call], order: tuple[Layer, ...] | None) -> Pool:

@@ -24,7 +24,7 @@ from ebr_lightning._core.private import (
 from ebr_lightning.regularizer.reentrant import Deferred, Replay
 from ebr_lightning.tracing import Kind, Listener, Site, Tap, Tape, Watcher
 from ebr_lightning.tracing.masks import mask_holder, rows_of
-from ebr_lightning.tracing.watcher import Activate
+from ebr_lightning.tracing.watcher import Activate, Keep
 
 
 class Kept(NamedTuple):
@@ -38,6 +38,8 @@ class Kept(NamedTuple):
     was_freed: list[bool] | None = None
     """On a pass's first call: gains an item if a backward pass frees its graph."""
     deferred: Deferred | None = None
+    small_place: object = None
+    """Where it ran, if it is small enough to share a kernel."""
 
 
 class Recorder(Listener):
@@ -59,7 +61,7 @@ class Recorder(Listener):
         if self._has_freed and watcher.tape.calls:
             self.drop_freed_passes(watcher.tape)
             if not watcher.tape.calls:
-                watcher.tape = Tape()
+                watcher.tape = watcher.new_tape()
 
     def activation(
         self, watcher: Watcher, site: Site, source: Tap | None, z: Tensor, activate: Activate
@@ -74,23 +76,36 @@ class Recorder(Listener):
         if not (is_wanted and z.requires_grad):
             return activate(z), None
         place = host, source, kind
+        was_freed = self._mark_pass(watcher.tape, place, z)
         # With a mask for each block, only the plan can say whose mask applies where several layers meet.
         if worth_fusing(z) and (source is not None or not host.tracer.masks_differ):
-            y, tensor, guard = self._large(watcher, site, place, mask_holder(source, host).mask, z, activate)
+            y, sums, guard = self._large(watcher, site, place, mask_holder(source, host).mask, z, activate)
+            if sums is not None:
+                return y, Kept(sums, True, guard, was_freed)
+            place_if_small = None
         else:
-            y = tensor = None
-        is_sums = tensor is not None
-        if tensor is None:
-            tensor, guard = self._protected(place, kind, z)
-            y = activate(z)
-        was_freed = None if self._model is None else self._mark_pass(watcher.tape, place, y)
-        return y, Kept(tensor, is_sums, guard, was_freed)
+            place_if_small = place
+        tensor, guard = self._protected(place, kind, z)
+        return activate(z), Kept(tensor, False, guard, was_freed, None, place_if_small)
 
-    def exported(self, watcher: Watcher, place: object, z: Tensor | None, sums: Tensor | None) -> Kept:
-        tensor = z if sums is None else sums
-        assert tensor is not None
-        was_freed = None if self._model is None else self._mark_pass(watcher.tape, place, tensor)
-        return Kept(tensor, sums is not None, None, was_freed)
+    def shortcut(self, kept: Kept | None) -> Keep | None:
+        is_learning = kept is not None and kept.guard is not None and kept.guard[2] is not None
+        if kept is None or kept.small_place is None or is_learning:
+            return None
+        place, is_copied = kept.small_place, kept.guard is None
+
+        def keep(tape: Tape, z: Tensor) -> Kept:
+            was_freed = self._mark_pass(tape, place, z)
+            return (
+                Kept(z.clone(), False, None, was_freed)
+                if is_copied
+                else Kept(z, False, (z, version_of(z), None), was_freed)
+            )
+
+        return keep
+
+    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool) -> Kept:
+        return Kept(tensor, is_sums, None, self._mark_pass(tape, place, tensor))
 
     def recomputed(self, watcher: Watcher, kind: Kind, z: Tensor, activate: Activate) -> Any:
         if not (torch.is_grad_enabled() and z.requires_grad):
@@ -103,7 +118,7 @@ class Recorder(Listener):
                 return self._fused(kind, z, z.ndim - 1, None)[0]
         return activate(z if paid is None else paid)
 
-    def recomputed_graph(self, taps: list[Tap]) -> None:
+    def recomputed_graph(self) -> None:
         if checkpoint_region() is None and self.is_listening():
             raise RuntimeError(
                 "Compiled code inside a reentrant checkpoint hides its layers until backward, too late for "
@@ -138,14 +153,13 @@ class Recorder(Listener):
             has_any = any(call.kept for call in calls) or len(calls) == len(tape.calls)
             tape.calls = calls if has_any else []
 
-    def _mark_pass(self, tape: Tape, place: object, output: Any) -> list[bool] | None:
-        if tape.first_place is None:
-            tape.first_place = place
-        elif tape.first_place != place:
+    def _mark_pass(self, tape: Tape, place: object, z: Tensor) -> list[bool] | None:
+        """If this call begins a pass: a list that gains an item once a backward pass frees its graph."""
+        if self._model is None or (tape.first_place is not None and tape.first_place != place):
             return None
+        tape.first_place = place
         was_freed: list[bool] = []
-        node = node_of(output if isinstance(output, Tensor) else output[0])
-        if node is not None:
+        if (node := node_of(z)) is not None:
             node.register_prehook(functools.partial(self._note_backward, was_freed))
         return was_freed
 

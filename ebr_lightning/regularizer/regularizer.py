@@ -67,13 +67,13 @@ class EvidenceRegularizer:
                 raise RuntimeError(
                     "The model is in eval mode, which is never regularized. Call model.train() first."
                 )
-            if missed := engine.tracer.plan().missed:
+            value = engine.penalty(step, loss)
+            if missed := engine.missed:
                 raise RuntimeError(
                     f"The activations after {', '.join(sorted(tap.name for tap in missed))} ran outside any "
                     "module's forward. Put such calls inside `with regularizer.watching():`, or leave these "
                     "layers out with `layers`."
                 )
-            value = engine.penalty(step, None if loss is None else tape.reached_by(loss))
             engine.check_step(must_run=True)
             return value
         finally:

@@ -5,7 +5,8 @@ A tensor that has none carries the reason in their place.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,116 +25,172 @@ GENERATED = "its weights are computed from the batch"
 UNTRACED = "its neuron axis was lost in code that cannot be watched"
 
 
-def of_module(module: nn.Module, output: Tensor, before: Axes) -> Axes:
-    """For a module whose operations are not followed. `before` are the axes of its input."""
-    if isinstance(module, nn.Linear) or output.ndim <= 2:
-        return LAST
-    if isinstance(module, Convolution):
-        return (-1 - len(module.kernel_size),)
-    if isinstance(module, NormBase | nn.GroupNorm):
-        return (1 - output.ndim,)
-    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
-        return LAST if isinstance(before, str) else before
-    weight = getattr(module, "weight", None)
-    return (1 - output.ndim,) if isinstance(weight, Tensor) and weight.ndim == output.ndim > 3 else LAST
+class Applied(NamedTuple):
+    """One call of an operation."""
+
+    name: str
+    args: tuple
+    kwargs: dict[str, Any]
+    operands: Sequence[Tensor]
+
+    @property
+    def dim(self) -> Any:
+        """Its `dim` argument. None stands for all."""
+        position = 2 if self.name in ("topk", "kthvalue", "take_along_dim", "norm", "vector_norm") else 1
+        default = {"cat": 0, "stack": 0, "topk": -1, "kthvalue": -1, "sort": -1}.get(self.name)
+        given = self.args[position] if len(self.args) > position else default
+        return self.kwargs.get("dim", self.kwargs.get("axis", default if isinstance(given, bool) else given))
+
+    @property
+    def index(self) -> tuple:  # type: ignore[override]
+        """Of `x[index]`."""
+        return self.args[1] if isinstance(self.args[1], tuple) else (self.args[1],)
+
+    def acts_on(self, x: Tensor, axes: Axes) -> bool:
+        """Whether its `dim` is one of these axes of `x`."""
+        return not isinstance(axes, str) and (self.dim is None or self.dim % x.ndim - x.ndim in axes)
 
 
-def of_product(name: str, args: tuple, factors: Sequence[Tensor], weight: Tensor, output: Tensor) -> Axes:
-    """For a function that multiplies the batch by `weight`, one of its `factors`."""
-    if "conv" in name:
-        return (1 - weight.ndim,)
-    if name == "einsum":
-        inputs, result = _subscripts(args[0])
-        own = next((letters for letters, each in zip(inputs, factors, strict=False) if each is weight), "")
-        return _lettered(set(own), result, output)
-    if name in ("matmul", "mm", "bmm", "addmm", "baddbmm"):
-        stacked = [dim for dim in range(-weight.ndim, -2) if weight.shape[dim] > 1]
-        is_right = weight is factors[-1] or factors[-1].ndim == 1
-        return (*stacked, -1 if is_right else -2) if weight.ndim > 1 else MIXED
-    if name == "tensordot" and weight is not factors[-1]:
-        return MIXED
-    return LAST if weight.ndim <= 2 or name == "bilinear" else PACKED
+Move = Callable[[Applied, Tensor, tuple[int, ...], Tensor], Axes]
+"""Given a call, an operand, that operand's axes and an output: the output's axes."""
 
 
-def of_contraction(name: str, args: tuple, position: int, axes: tuple[int, ...], output: Tensor) -> Axes:
-    """For a product with no weights, such as `adjacency @ z`. `axes` are the `position`-th factor's."""
-    if name == "einsum":
-        inputs, result = _subscripts(args[0])
-        own = inputs[position].rpartition(".")[2] if position < len(inputs) else ""
-        letters = {own[dim] if -dim <= len(own) else "?" for dim in axes}
-        return _lettered(letters, result, output) if letters <= set(result) else SCORES
-    return SCORES if (-2 if position else -1) in axes or -min(axes) > output.ndim else axes
-
-
-def broadcast(x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
-    """For an operation that leaves axes where they are, as most do."""
+def broadcast(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    """Most operations leave axes where they are."""
     return axes if output.ndim >= x.ndim else MIXED
 
 
-def viewed(x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
-    """For a transpose, slice or the like. A view keeps the neurons' stride, whatever the sizes are."""
-    strides, found = output.stride(), []
+def shuffled(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    return MIXED
+
+
+def viewed(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    """A transpose, a slice or the like keeps the neurons' stride, whatever the sizes are."""
+    if not has_strides(x):
+        return MIXED
+    shape, strides, found = output.shape, output.stride(), []
     for axis in axes:
-        is_single = x.shape[axis] == 1
-        dims = [dim for dim in range(-output.ndim, 0) if strides[dim] == x.stride(axis)]
-        found += [dim for dim in dims if (output.shape[dim] == 1) == is_single][-1:]
-    return tuple(sorted(found)) if found else broadcast(x, axes, output)
+        stride, is_single = x.stride(axis), x.shape[axis] == 1
+        dims = range(-len(shape), 0)
+        found += [dim for dim in dims if strides[dim] == stride and (shape[dim] == 1) == is_single][-1:]
+    return tuple(sorted(found)) if found else broadcast(call, x, axes, output)
 
 
-def reshaped(x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+def reshaped(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
     """The neurons keep their axes if the reshape splits or joins them only among themselves."""
+    if not has_strides(x):
+        return MIXED
     shape, new = x.shape, output.shape
-    if axes == LAST and new[-1:] == shape[-1:]:
+    if axes == LAST and new and new[-1] == shape[-1]:
         return LAST
     # An axis spans the flat indices from the product of the later sizes up to that times its own.
     spans: list[list[int]] = []
     for axis in reversed(axes):
-        start, end = _span(shape, axis)
-        if spans and spans[-1][1] == start:
-            spans[-1][1] = end
-        else:
-            spans.append([start, end])
-    found = [
-        dim
-        for dim in range(-len(new), 0)
-        if new[dim] > 1 and any(a <= _span(new, dim)[0] and _span(new, dim)[1] <= b for a, b in spans)
-    ]
-    return tuple(found) if found and width(new, found) == width(shape, axes) else MIXED
+        start = math.prod(shape[len(shape) + axis + 1 :])
+        if not spans or spans[-1][1] != start:
+            spans.append([start, start])
+        spans[-1][1] = start * shape[axis]
+    found, start = [], 1
+    for dim in range(-1, -len(new) - 1, -1):
+        end = start * new[dim]
+        found += [dim for low, high in spans if low <= start < end <= high]
+        start = end
+    return tuple(reversed(found)) if found and width(new, found) == width(shape, axes) else MIXED
 
 
-def reduced(x: Tensor, axes: tuple[int, ...], dims: object, output: Tensor) -> Axes:
-    """For a sum or the like over `dims`."""
-    if dims is None or not x.ndim:
+def reduced(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    if len(call.operands) > 1:  # torch.max of two tensors is elementwise
+        return axes
+    dims = call.dim
+    if dims is None:
         return MIXED
-    gone = [dim % x.ndim - x.ndim for dim in (dims if isinstance(dims, Sequence) else [dims])]  # type: ignore[operator]
+    gone = [dim % x.ndim - x.ndim for dim in (dims if isinstance(dims, Sequence) else [dims])]
     kept = [axis for axis in axes if axis not in gone]
     if output.ndim < x.ndim:
         kept = [axis + sum(dim > axis for dim in gone) for axis in kept]
     return tuple(kept) if kept and -min(kept) <= output.ndim else MIXED
 
 
-def stacked(axes: tuple[int, ...], dim: int, output: Tensor) -> Axes:
-    return tuple(axis - (axis <= dim % output.ndim - output.ndim) for axis in axes)
+def stacked(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    return tuple(axis - (axis <= call.dim % output.ndim - output.ndim) for axis in axes)
+
+
+def picked(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    is_flat = call.name in ("masked_select", "take") or output.ndim != x.ndim
+    return CHOSEN if is_flat or call.acts_on(x, axes) else axes
+
+
+def indexed(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    """Indexing by tensors keeps the axes after all that it names, or else those before all that it names."""
+    index = call.index
+    if not any(isinstance(each, Tensor | list) for each in index):
+        return viewed(call, x, axes, output)
+    while index[-1] is Ellipsis or _is_whole(index[-1]):
+        index = index[:-1]
+    named = sum(each.ndim if getattr(each, "dtype", 0) is torch.bool else each is not None for each in index)
+    if not any(each is Ellipsis for each in index) and x.ndim + axes[0] >= named:
+        return axes
+    leading = next(at for at, each in enumerate(index) if not _is_whole(each))
+    return tuple(axis + x.ndim - output.ndim for axis in axes) if x.ndim + axes[-1] < leading else CHOSEN
+
+
+def contracted(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    """A product with no weights, such as `adjacency @ z`, keeps the axes that it does not sum over."""
+    factors = call.operands[call.name in ("addmm", "baddbmm") :]
+    position = next((at for at, each in enumerate(factors) if each is x), None)
+    if position is None:
+        return axes
+    if call.name == "einsum":
+        inputs, result = _subscripts(call.args[0])
+        own = inputs[position].rpartition(".")[2] if position < len(inputs) else ""
+        letters = {own[dim] if -dim <= len(own) else "?" for dim in axes}
+        return _lettered(letters, result, output) if letters <= set(result) else SCORES
+    return SCORES if (-2 if position else -1) in axes or -min(axes) > output.ndim else axes
+
+
+def of_product(call: Applied, weight: Tensor, output: Tensor) -> Axes:
+    """For a function that multiplies the batch by `weight`."""
+    name, factors = call.name, call.operands
+    if "conv" in name:
+        return (1 - weight.ndim,)
+    if name == "einsum":
+        inputs, result = _subscripts(call.args[0])
+        own = next((letters for letters, each in zip(inputs, factors, strict=False) if each is weight), "")
+        return _lettered(set(own), result, output)
+    if name in ("matmul", "mm", "bmm", "addmm", "baddbmm"):
+        members = [dim for dim in range(-weight.ndim, -2) if weight.shape[dim] > 1]
+        is_right = weight is factors[-1] or factors[-1].ndim == 1
+        return (*members, -1 if is_right else -2) if weight.ndim > 1 else MIXED
+    if name == "tensordot" and weight is not factors[-1]:
+        return MIXED
+    return LAST if weight.ndim <= 2 or name == "bilinear" else PACKED
+
+
+def of_module(module: nn.Module, output: Tensor, before: Axes) -> Axes:
+    """For a module whose operations are not followed. `before` are the axes of its input."""
+    if isinstance(module, Convolution):
+        return (-1 - len(module.kernel_size),)
+    if output.ndim <= 2:
+        return LAST
+    if isinstance(module, NormBase | nn.GroupNorm):
+        return (1 - output.ndim,)
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return LAST if isinstance(before, str) else before
+    # A convolution of another library's shows in its weight.
+    is_image = output.ndim > 3 and any(each.ndim == output.ndim for each in module.parameters())
+    return (1 - output.ndim,) if is_image else LAST
 
 
 def width(shape: Sequence[int], axes: Iterable[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def with_one_axis(z: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, int]:
-    """`z` with all its neurons along one axis, and that axis."""
-    if len(axes) == 1:
-        return z, z.ndim + axes[0]
-    return z.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)), z.ndim - len(axes)
-
-
 def has_strides(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _span(shape: Sequence[int], axis: int) -> tuple[int, int]:
-    start = math.prod(shape[len(shape) + axis + 1 :])
-    return start, start * shape[axis]
+def _is_whole(index: object) -> bool:
+    return isinstance(index, slice) and index.start is index.stop is index.step is None
 
 
 def _subscripts(equation: object) -> tuple[list[str], str]:

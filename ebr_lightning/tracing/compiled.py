@@ -17,15 +17,14 @@ from ebr_kernels import Squash, signed_sums, worth_fusing
 from ebr_lightning._core.masks import row_mask
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning._core.private import DisableTorchFunction, base_of, editable_copy, wrap_backend
-from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED
-from ebr_lightning.tracing.flow import tensors_in
+from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED, has_strides
 from ebr_lightning.tracing.masks import mask_holder
+from ebr_lightning.tracing.operations import tensors_in
 from ebr_lightning.tracing.program import Line, Reader, Replay, mark_entry, mark_exit, nodes_of
 from ebr_lightning.tracing.tape import Call, Entry, Flow, Op, Site, Tag, Weights
 from ebr_lightning.tracing.taps import Tap, make_taps
 from ebr_lightning.tracing.watcher import Watcher, active_watchers, unwatched
 
-_MAX_RECORDINGS = 1024
 _NOT_EXPORTED = "its compiled graph was traced for an input with other neurons"
 
 
@@ -185,10 +184,10 @@ class _Recording(NamedTuple):
     """What one replay wrote."""
 
     entries: list[Entry]
-    calls: list[tuple[int, _Export | None, tuple[int, ...]]]
-    """Each activation's entry and export, and the results that depend on it."""
-    results: list[tuple[int, Tag, tuple[int, ...]]]
-    """Of each output or overwritten input: its position among both, its tag, and the inputs it read."""
+    calls: list[tuple[int, _Export | None]]
+    """Each activation's entry and export."""
+    results: list[tuple[int, Tag]]
+    """The tag of each output and of each overwritten input, by its position among both."""
 
 
 class _WatchedGraph:
@@ -213,68 +212,54 @@ class _WatchedGraph:
     def __call__(self, *args: Any) -> Any:
         watchers = [watcher for watcher in active_watchers() if watcher.is_watching and not watcher.is_muted]
         idle = [args[at].tap().tracer.watcher for at in self._one_token_a_tracer]
-        watchers += [watcher for watcher in idle if not watcher.is_watching and watcher.begin_pass(False)]
-        if is_paused() or not torch.is_grad_enabled():
-            watchers = []
+        idle = [watcher for watcher in idle if not watcher.is_watching and watcher.begin_pass(False)]
+        watchers = watchers + idle if torch.is_grad_enabled() and not is_paused() else []
         with unwatched():
             tags = [[watcher.tag_of(args[at]) for at in self.tensors] for watcher in watchers]
-            edges = {at: _edge(args[at]) for at in self.tensors if args[at].requires_grad}
             outputs = self.run(*[args[at] for at in self.kept_inputs])
             for watcher, their_tags in zip(watchers, tags, strict=True):
-                self._write(watcher, args, their_tags, edges, outputs)
+                if watcher.is_recomputing:
+                    watcher.listener.recomputed_graph()
+                else:
+                    self._write(watcher, args, their_tags, outputs)
+        for watcher in idle:
+            watcher.tape.end_pass()
         return outputs[: len(self._outputs)]
 
-    def _write(
-        self, watcher: Watcher, args: tuple, tags: list, edges: dict[int, tuple], outputs: Any
-    ) -> None:
-        taps = (args[at].tap() for at in self.tokens)
-        if watcher.is_recomputing:
-            watcher.listener.recomputed_graph([tap for tap in taps if tap.tracer.watcher is watcher])
-            return
-        tape = watcher.tape
+    def _write(self, watcher: Watcher, args: tuple, tags: list[Tag | None], outputs: Any) -> None:
+        tape, exported = watcher.tape, watcher.listener.exported
         key = self, len(tape.entries), watcher.host, *tags, *[id(args[at]) for at in self._fixed]
-        recording = watcher.recordings.get(key)
+        recording = watcher.remembered.get(key)
         if recording is None:
-            if len(watcher.recordings) >= _MAX_RECORDINGS:
-                watcher.recordings.clear()
-            recording = watcher.recordings[key] = self._record(watcher, args, tags, list(taps))
+            watcher.remember(key, recording := self._record(watcher, args, tags))
         tape.entries += recording.entries
-
-        values, ends = (*outputs[: len(self._outputs)], *args), {}
-        for at, tag, inputs in recording.results:
-            tape.tag(values[at], tag)
-            if type(tag) is Flow and values[at].requires_grad:
-                ends[at] = edge = _edge(values[at])
-                tape.landmarks[edge] = tag, values[at].shape
-                if edge not in edges.values():
-                    tape.shortcuts.setdefault(edge, []).extend(
-                        edges[each] for each in inputs if each in edges
-                    )
-        reached: dict[tuple[int, ...], tuple] = {}
-        exported = watcher.listener.exported
-        for index, export, results in recording.calls:
+        for at, tag in recording.results:
+            result = outputs[at] if at < len(self._outputs) else args[at - len(self._outputs)]
+            tape.tag(result, tag)
+            # The whole graph is one autograd node, so only its edges tell its outputs apart.
+            if type(tag) is Flow and has_strides(result):
+                for each in (base_of(result), result):
+                    tape.landmarks[each.grad_fn, each.output_nr] = tag, result.shape
+        for index, export in recording.calls:
             if export is None:
-                tape.calls.append(Call(index, torch.Size(), (None,), None))
-                continue
-            if results not in reached:
-                reached[results] = tuple(ends[at] for at in results if at in ends)
-            tensor = outputs[export.position]
-            if export.summed_axes is None:
-                tape.calls.append(
-                    Call(
-                        index, tensor.shape, reached[results], exported(watcher, (self, export), tensor, None)
-                    )
-                )
+                shape, kept = torch.Size(), None
+            elif export.summed_axes is None:
+                z = outputs[export.position]
+                shape, kept = z.shape, exported(tape, export, z, False)
             else:
-                shape = outputs[export.position + 1].shape[1:]
-                tape.calls.append(
-                    Call(index, shape, reached[results], exported(watcher, (self, export), None, tensor))
+                shape, kept = (
+                    outputs[export.position + 1].shape[1:],
+                    exported(tape, export, outputs[export.position], True),
                 )
+            tape.calls.append(Call(index, shape, kept))
 
-    def _record(self, watcher: Watcher, args: tuple, tags: list, taps: list[Tap]) -> _Recording:
-        pairs = zip(self.tokens, taps, strict=True)
-        own = {id(self._inputs[at]): tap for at, tap in pairs if tap.tracer.watcher is watcher}
-        replay, start = Replay(watcher.host, watcher.owners, own), len(watcher.tape.entries)
+    def _record(self, watcher: Watcher, args: tuple, tags: list[Tag | None]) -> _Recording:
+        taps = {id(self._inputs[at]): args[at].tap() for at in self.tokens}
+        replay = Replay(
+            watcher.host,
+            watcher.owners,
+            {key: tap for key, tap in taps.items() if tap.tracer.watcher is watcher},
+        )
         entries = replay.tape.entries = watcher.tape.entries.copy()
         given = dict(zip(self.tensors, tags, strict=True)) | {
             at: watcher.tag_of(args[at]) for at in self.parameters
@@ -285,15 +270,11 @@ class _WatchedGraph:
         with torch.enable_grad():
             replay.play(self._lines)
 
-        results, reads = [], {}
+        results = []
         for at, value in enumerate((*self._outputs, *self._inputs)):
             tag = replay.tape.tag_of(value) if isinstance(value, Tensor) else None
             if tag is not None and tag is not given.get(at - len(self._outputs)):
-                reads[at] = _ancestors(entries, tag.index, start) if isinstance(tag, Flow) else set()
-                inputs = [
-                    each for each, flow in given.items() if isinstance(flow, Flow) and flow.index in reads[at]
-                ]
-                results.append((at, tag, tuple(inputs)))
+                results.append((at, tag))
         calls = []
         for call in replay.tape.calls:
             (site, parents), (line, z, _) = entries[call.index], replay.places[call.index]
@@ -301,21 +282,5 @@ class _WatchedGraph:
             export = self.exports.get((id(line), id(z)))
             if export is not None and export.summed_axes not in (None, site.axes):
                 entries[call.index], export = (site._replace(axes=_NOT_EXPORTED), parents), None
-            calls.append((call.index, export, tuple(at for at in reads if call.index in reads[at])))
-        return _Recording(entries[start:], calls, results)
-
-
-def _edge(tensor: Tensor) -> tuple:
-    base = base_of(tensor)
-    return base.grad_fn, base.output_nr
-
-
-def _ancestors(entries: list[Entry], index: int, start: int) -> set[int]:
-    """The entries that a gradient reaches from `index`, up to the first before `start`."""
-    found, stack = {index}, [index]
-    for at in stack:
-        step, parents = entries[at]
-        if at >= start and step is not Op.DISCRETE:
-            stack += set(parents) - found
-            found.update(parents)
-    return found
+            calls.append((call.index, export))
+        return _Recording(entries[len(watcher.tape.entries) :], calls, results)

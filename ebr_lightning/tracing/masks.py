@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ebr_lightning._core.masks import mask_fits, row_mask
-from ebr_lightning.tracing.axes import width, with_one_axis
+from ebr_lightning.tracing.axes import width
 from ebr_lightning.tracing.plan import Verdict
 from ebr_lightning.tracing.taps import Tap
 
@@ -21,7 +21,9 @@ def mask_holder(source: Tap | None, host: Tap) -> Tap:
 
 def rows_of(z: Tensor, axes: tuple[int, ...], mask: Tensor | None) -> tuple[Tensor, int, Tensor | None]:
     """What the kernels take: `z` with one neuron axis, that axis, and the mask if it fits the rows."""
-    z, neuron_dim = with_one_axis(z, axes)
+    if len(axes) > 1:
+        z, axes = z.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)), (-1,)
+    neuron_dim = z.ndim + axes[0]
     return z, neuron_dim, None if mask is None else row_mask(mask, z, neuron_dim)
 
 

@@ -68,6 +68,15 @@ class Plan:
     """The sources whose output went through a known activation that was not reported."""
     sources: frozenset[Tap]
     """All whose weights ran."""
+    entries: Sequence[Entry]
+
+    def behind(self, index: int | None) -> set[int]:
+        """The entries that a gradient reaches from this one."""
+        found = set() if index is None else {index}
+        for at in reversed(range(0 if index is None else index + 1)):
+            if at in found and self.entries[at][0] is not Op.DISCRETE:
+                found.update(self.entries[at][1])
+        return found
 
 
 class Planner:
@@ -88,17 +97,23 @@ class Planner:
             (at for at, (step, _) in enumerate(entries) if isinstance(step, Weights)), default=0
         )
         verdicts, unseen, missed = {}, {}, []
+        activated = {
+            each
+            for step, parents in entries
+            if isinstance(step, Site)
+            for each in upstream.origins[parents[0]]
+        }
         inputs: dict[int, list[int]] = {}  # for each run of weights, the tensors from it that were activated
 
-        def name_after(origin: int | None, host: Tap, activated: int) -> tuple[str, Tap]:
+        def name_after(origin: int | None, host: Tap, z: int) -> tuple[str, Tap]:
             weights = None if origin is None else entries[origin][0]
             source, slot = (
                 (weights.owner or host, weights.slot) if isinstance(weights, Weights) else (host, ())
             )
-            earlier = [activated] if origin is None else inputs.setdefault(origin, [])
-            if activated not in earlier:
-                earlier.append(activated)
-            return self._name(source, slot, earlier.index(activated)), source
+            earlier = [z] if origin is None else inputs.setdefault(origin, [])
+            if z not in earlier:
+                earlier.append(z)
+            return self._name(source, slot, earlier.index(z)), source
 
         for at, (step, parents) in enumerate(entries):
             if isinstance(step, Site):
@@ -115,7 +130,10 @@ class Planner:
                 unseen[step.host.name or "(model)"] = step.reason
             elif downstream.is_bare[at]:
                 for origin in upstream.origins[at]:
-                    weights, why = entries[origin][0], _why_unseen(step, downstream.is_seen[origin])
+                    weights, why = (
+                        entries[origin][0],
+                        _why_unseen(step, downstream.is_seen[origin], origin in activated),
+                    )
                     assert isinstance(weights, Weights)
                     if (
                         why
@@ -126,7 +144,7 @@ class Planner:
                         unseen.setdefault(weights.owner.name or "(model)", why)
                         missed += [weights.owner] * (step is Op.MISSED and weights.is_trainable)
         sources = frozenset(step.owner for step, _ in entries if isinstance(step, Weights) and step.owner)
-        return Plan(verdicts, unseen, tuple(dict.fromkeys(missed)), sources)
+        return Plan(verdicts, unseen, tuple(dict.fromkeys(missed)), sources, entries)
 
     def _name(self, source: Tap, slot: tuple, ordinal: int) -> str:
         key = source, slot, ordinal
@@ -275,11 +293,13 @@ class _Downstream:
         return self._networks.setdefault(name, 1 << len(self._networks))
 
 
-def _why_unseen(step: object, is_seen_elsewhere: bool) -> str | None:
+def _why_unseen(step: object, is_seen_elsewhere: bool, is_activated: bool) -> str | None:
     """For a step between weights and further weights: why it may be a nonlinearity that gave no `Site`."""
     if isinstance(step, Unknown) and not why_unreachable(step.host):
         return f"it ends in {step.name}, which is no known activation: see register_activation"
-    return UNWATCHED if step is Op.MISSED or (step is Op.UNSEEN and not is_seen_elsewhere) else None
+    # The derivative of an activation, which a physics loss holds, may be built from other activations.
+    is_missed = step is Op.MISSED and not is_activated
+    return UNWATCHED if is_missed or (step is Op.UNSEEN and not is_seen_elsewhere) else None
 
 
 def _with_orphans_adopted(entries: Sequence[Entry]) -> Sequence[Entry]:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from ebr_lightning._core.private import HigherOrderOperator, base_of, example_of
 from ebr_lightning.tracing.activations import Kind
 from ebr_lightning.tracing.axes import has_strides
-from ebr_lightning.tracing.flow import Operation, operation_of
+from ebr_lightning.tracing.operations import Operation, operation_of
 from ebr_lightning.tracing.tape import Omission
 from ebr_lightning.tracing.taps import Tap
 from ebr_lightning.tracing.watcher import Activate, Listener, Watcher
@@ -150,7 +150,7 @@ class Replay(Watcher):
     """
 
     def __init__(self, host: Tap, owners: dict[int, tuple[Tap, str]], taps: dict[int, Tap]) -> None:
-        super().__init__(host, owners, Listener(), scoped=False)
+        super().__init__(host, owners, Listener(), scoped=True)
         self._taps = taps
         self._line: Line | None = None
         self.places: dict[int, tuple[Line, Tensor, Tap | None]] = {}
@@ -194,7 +194,7 @@ class Replay(Watcher):
         if tap is None or self.is_muted:
             inner()
         elif tap.is_whole:
-            self.run_whole(tap, inner, args, {})
+            (self.run_registered if tap.kind else self.run_source)(tap, inner, args, {})
         else:
             self.leave(self.enter(tap, args, {}), args, inner())
 

@@ -1,15 +1,15 @@
 """The tape: what one thread's forward passes computed from what. It holds no opinion on layers."""
 
+import functools
 import re
 import weakref
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from torch import Size, Tensor, nn
+from torch import Size, Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ebr_lightning._core.graph import Node, graph_of
-from ebr_lightning._core.private import node_of
+from ebr_lightning._core.private import node_of, version_of
 from ebr_lightning.tracing.activations import Kind
 from ebr_lightning.tracing.axes import NO_WEIGHTS, UNTRACED, Axes, has_strides
 from ebr_lightning.tracing.taps import Tap
@@ -95,95 +95,106 @@ class Call(NamedTuple):
     index: int  # type: ignore[assignment]
     """Of its `Site` among the entries."""
     shape: Size
-    ends: tuple
-    """The autograd nodes or edges of which a loss that depends on this call reaches at least one."""
     kept: Any
     """Whatever the listener keeps of it."""
 
 
 _ACTIVATION_NODE = re.compile(
-    "(Relu|LeakyRelu|Gelu|Silu|Elu|Mish|Tanh|Sigmoid|Hardtanh|Hardswish|Softplus)Backward"
+    r"(Relu|LeakyRelu|Gelu|Silu|Elu|Mish|Tanh|Sigmoid|Hardtanh|Hardswish|Softplus)Backward\d"
 )
 _TRANSPOSING_NODE = re.compile("(T|Transpose|Permute)Backward")
 
 
 class Tape:
-    """Entries are free of tensors and equal from step to step, so that they can key a cached plan."""
+    """Entries are free of tensors and equal from step to step, so that they can key a cached plan.
 
-    def __init__(self) -> None:
+    Args:
+        checks_versions: Whether code out of sight may write to a tensor between passes, as a user's loop can.
+    """
+
+    def __init__(self, checks_versions: bool = False) -> None:
         self.entries: list[Entry] = []
         self.calls: list[Call] = []
         self.first_place: object = None
         """For the listener: where its first activation ran. When that runs again, a new pass has begun."""
-        # By id and weakly, so that tensors are neither changed nor kept alive.
-        self.tags: dict[int, tuple[weakref.ref[Tensor], Tag]] = {}
         self.landmarks: dict[object, tuple[Flow, Size]] = {}
         """Autograd nodes and edges whose flow is known, where a walk back from an untagged tensor stops."""
-        self.shortcuts: dict[tuple, list[tuple]] = {}
-        """A compiled graph is one autograd node. For each output's edge, those of the inputs it read."""
+        self._checks_versions = checks_versions
+        # By id and weakly, so that tensors are neither changed nor kept alive. With each one's version.
+        self._tags: dict[int, tuple[weakref.ref[Tensor], Tag, int]] = {}
+        self._earlier_tags: dict[int, tuple[weakref.ref[Tensor], Tag, int]] = {}
 
     def add(self, step: Step, parents: tuple[int, ...]) -> int:
         self.entries.append((step, parents))
         return len(self.entries) - 1
 
-    def tag(self, tensor: Tensor, tag: Tag) -> None:
-        self.tags[id(tensor)] = weakref.ref(tensor), tag
+    def constant(self) -> Flow:
+        """A flow that comes from no weights."""
+        return Flow(self.add(Op.PLAIN, ()), NO_WEIGHTS, None)
 
-    def tag_landmark(self, tensor: Tensor, flow: Flow) -> Node | None:
-        """Tags a layer's input or output. Returns its autograd node."""
-        self.tags[id(tensor)] = weakref.ref(tensor), flow
-        node = node_of(tensor)
-        if node is not None and not tensor.is_nested:
-            self.landmarks[node] = flow, tensor.shape
-        return node
+    def tag(self, tensor: Tensor, tag: Tag) -> None:
+        version = self._checks_versions and not tensor.is_inference() and version_of(tensor)
+        self._tags[id(tensor)] = weakref.ref(tensor), tag, version
+
+    def tag_landmark(self, tensor: Tensor, flow: Flow) -> None:
+        """Tags a layer's input or output."""
+        self.tag(tensor, flow)
+        if not tensor.is_nested:
+            self.landmarks[node_of(tensor)] = flow, tensor.shape
+
+    def repeat(self, entry: Entry, flow: Flow, tensor: Tensor) -> None:
+        """`add` and `tag_landmark` for a dense tensor with a graph, as an earlier tape had them."""
+        self.entries.append(entry)
+        self._tags[id(tensor)] = weakref.ref(tensor), flow, self._checks_versions and version_of(tensor)
+        self.landmarks[node_of(tensor)] = flow, tensor.shape
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
-        found = self.tags.get(id(tensor))
-        return found[1] if found is not None and found[0]() is tensor else None
+        found = self._tags.get(id(tensor))
+        if found is not None and found[0]() is tensor:
+            return found[1]
+        found = self._earlier_tags.get(id(tensor))
+        is_valid = found is not None and found[0]() is tensor and not tensor.is_inference()
+        return found[1] if found and is_valid and version_of(tensor) == found[2] else None
 
-    def reached_by(self, loss: Tensor) -> set:
-        """What backward would visit: a call counts for this loss if one of its `ends` is among it."""
-        if not self.shortcuts:
-            return graph_of(loss)
-        stack: list[tuple] = [(loss.grad_fn, loss.output_nr)]
-        found: set = {None, *stack}
-        for edge in stack:
-            node, earlier = edge[0], self.shortcuts.get(edge)
-            if earlier is None and node is not None:
-                found.add(node)
-                earlier = node.next_functions
-            stack += [each for each in earlier or () if each not in found]
-            found.update(earlier or ())
-        return found
+    def end_pass(self) -> None:
+        """From now on, a tag holds only for as long as its tensor is not written to."""
+        if self._checks_versions:
+            self._earlier_tags |= self._tags
+            self._tags = {}
 
     def bridge(self, tensor: Tensor) -> Flow | None:
         """The flow of a tensor from TorchScript, a kernel or the user's loop, by its autograd graph."""
-        if tensor.grad_fn is None or isinstance(tensor, nn.Parameter):
+        if tensor.grad_fn is None:
             return None
         parents: dict[tuple[Op, int], None] = {}
         axes: Axes = NO_WEIGHTS
-        is_transposed = False
+        shape, is_transposed = tensor.shape if has_strides(tensor) else Size(), False
         stack: list[tuple[Any, int, Op]] = [(tensor.grad_fn, tensor.output_nr, Op.PLAIN)]
         seen = set(stack)
         for node, output, passed in stack:
-            if found := self.landmarks.get((node, output)) or self.landmarks.get(node):
+            if found := self.landmarks.get(node) or self.landmarks.get((node, output)):
                 parents[passed, found[0].index] = None
                 if isinstance(axes, str):
-                    is_alike = has_strides(tensor) and found[1] == tensor.shape and not is_transposed
-                    axes = found[0].axes if is_alike else UNTRACED
+                    axes = found[0].axes if found[1] == shape and not is_transposed else UNTRACED
                 continue
-            is_transposed |= bool(_TRANSPOSING_NODE.match(node.name()))
-            if _ACTIVATION_NODE.match(node.name()):
-                passed = Op.MISSED
-            elif passed is Op.PLAIN and (isinstance(node, BackwardCFunction) or "::" in node.name()):
-                passed = Op.PLAIN if "CopySlices" in node.name() else Op.UNSEEN
-            earlier = [(parent, at, passed) for parent, at in node.next_functions if parent is not None]
-            stack += [each for each in earlier if each not in seen]
-            seen.update(earlier)
-        flow = Flow(self.add(Op.PLAIN, tuple(self.add(op, (index,)) for op, index in parents)), axes, None)
+            step, transposes = _meaning(node.name(), isinstance(node, BackwardCFunction))
+            passed = step if step is Op.MISSED or passed is Op.PLAIN else passed
+            is_transposed |= transposes
+            for parent, at in node.next_functions:
+                if parent is not None and (edge := (parent, at, passed)) not in seen:
+                    seen.add(edge)
+                    stack.append(edge)
+        flow = Flow(self.add(Op.PLAIN, tuple([self.add(op, (index,)) for op, index in parents])), axes, None)
         self.tag(tensor, flow)
-        self.landmarks[tensor.grad_fn, tensor.output_nr] = (
-            flow,
-            tensor.shape if has_strides(tensor) else Size(),
-        )
+        self.landmarks[tensor.grad_fn, tensor.output_nr] = flow, shape
         return flow
+
+
+@functools.lru_cache(maxsize=1024)
+def _meaning(node_name: str, is_custom: bool) -> tuple[Op, bool]:
+    """An autograd node's step on the tape, and whether it may move axes without changing the shape."""
+    if _ACTIVATION_NODE.match(node_name):
+        return Op.MISSED, False
+    # Nodes with a namespace are TorchScript's or a C++ extension's, apart from autograd's own for copies.
+    is_opaque = is_custom or ("::" in node_name and not node_name.endswith(("CopySlices", "CopyBackwards")))
+    return Op.UNSEEN if is_opaque else Op.PLAIN, bool(_TRANSPOSING_NODE.match(node_name))

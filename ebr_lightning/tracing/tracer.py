@@ -19,10 +19,10 @@ from ebr_lightning._core.private import (
     push_mode,
 )
 from ebr_lightning.tracing import compiled
-from ebr_lightning.tracing.flow import operation_of
+from ebr_lightning.tracing.operations import operation_of
 from ebr_lightning.tracing.plan import Plan, Planner
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
-from ebr_lightning.tracing.tape import Entry, Tape
+from ebr_lightning.tracing.tape import Entry
 from ebr_lightning.tracing.taps import Tap, make_taps, why_unreachable
 from ebr_lightning.tracing.watcher import Listener, Watcher
 
@@ -40,7 +40,7 @@ class Tracer:
     def __init__(
         self, model: nn.Module, listener: Listener, layers: Layers | None, scoped: bool = True
     ) -> None:
-        self.listener, self._is_scoped = listener, scoped
+        self.listener = listener
         self.taps = make_taps(model, self, listener.sees_no_grad)
         self.unreachable = {tap.name: reason for tap in self.taps if (reason := why_unreachable(tap))}
         self.masks_differ = False
@@ -50,18 +50,16 @@ class Tracer:
             chosen = {tap for each in selectors for tap in matching(each, self.taps, "layers")}
             for tap in self.taps:
                 tap.selected = tap in chosen
-        self._owners = {
-            id(each): (tap, tap.name_of(each) or "") for tap in self.taps for each in tap.parameters()
-        }
+        owners = {id(each): (tap, tap.name_of(each) or "") for tap in self.taps for each in tap.parameters()}
         self._planner = Planner([each for each in selectors if isinstance(each, str)])
         self._plans: list[tuple[list[Entry], Collection[Tap], Plan]] = []
         self._mask_targets: dict[str, list[Tap]] = {}
-        self._threads = threading.local()
+        self._threads = _PerThread(self.taps[0], owners, listener, scoped)
 
     @property
     def watcher(self) -> Watcher:
         """This thread's."""
-        return self._mode().watcher
+        return self._threads.watcher
 
     def attach(self) -> None:
         for tap in self.taps:
@@ -71,7 +69,7 @@ class Tracer:
         """Safe to repeat, and so also cleans up after Ctrl-C."""
         for tap in self.taps:
             tap.remove()
-        _stop_watching(self._mode())
+        self._threads.watcher.stop()
 
     def __enter__(self) -> Self:
         self.attach()
@@ -82,7 +80,8 @@ class Tracer:
 
     def rewind(self) -> None:
         """Starts this thread on an empty tape."""
-        self.watcher.tape = Tape()
+        watcher = self._threads.watcher
+        watcher.tape = watcher.new_tape()
 
     def plan(self, ignored: Collection[Tap] = ()) -> Plan:
         """For this thread's tape. A late branch, a detached pass or an unfreeze is just another tape."""
@@ -112,29 +111,28 @@ class Tracer:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Also reports what runs outside any module's forward, as in a `training_step`."""
-        mode = self._mode()
-        is_outermost = not mode.watcher.is_watching
+        watcher = self._threads.watcher
+        is_outermost = not watcher.is_watching
         try:
             if is_outermost:
-                _start_watching(mode, is_scope=True)
+                watcher.start(is_scope=True)
             yield
         finally:
             if is_outermost:
-                _stop_watching(mode)
+                watcher.stop()
 
     @only_callees_compiled
     def run(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs a tapped module."""
         if is_dynamo_compiling():
             return compiled.trace_module(tap, args, kwargs)
-        mode = self._mode()
-        watcher = mode.watcher
-        if not watcher.is_watching:
-            return self._run_outermost(mode, tap, args, kwargs)
-        if tap.is_whole:
-            return self._run_whole(mode, tap, args, kwargs)
+        watcher = self._threads.watcher
         if watcher.is_muted or is_paused():
             return tap.inner(*args, **kwargs)
+        if not watcher.is_watching:
+            return self._run_outermost(watcher, tap, args, kwargs)
+        if tap.is_whole:
+            return (watcher.run_registered if tap.kind else watcher.run_source)(tap, tap.inner, args, kwargs)
         outer, output = watcher.enter(tap, args, kwargs), None
         try:
             output = tap.inner(*args, **kwargs)
@@ -143,80 +141,61 @@ class Tracer:
             watcher.leave(outer, args, output)
 
     @only_callees_compiled
-    def _run_outermost(self, mode: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _run_outermost(self, watcher: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
-            if is_paused() or not _start_watching(mode, is_scope=False):
+            if not watcher.start(is_scope=False):
                 return tap.inner(*args, **kwargs)
             output = self.run(tap, args, kwargs)
-            _stop_watching(mode)  # inside `try`, in case Ctrl-C comes just now
+            watcher.stop()  # inside `try`, in case Ctrl-C comes just now
             return output
         except BaseException:
-            if mode.watcher.is_watching and not mode.watcher.is_recomputing:
+            if watcher.is_watching and not watcher.is_recomputing:
                 self.rewind()  # half a pass must not join the next step
-            _stop_watching(mode)
+            watcher.stop()
             raise
 
-    @never_compiled
-    def _run_whole(self, mode: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if mode.watcher.is_muted or is_paused():
-            return tap.inner(*args, **kwargs)
-        count = mode_count()
-        if tap.kind is not None or not count or mode_at(count - 1) is not mode:
-            return mode.watcher.run_whole(tap, tap.inner, args, kwargs)
-        # Nothing inside a stock layer matters, so its operations are spared the detour through Python.
-        try:
-            pop_mode()
-            return mode.watcher.run_whole(tap, tap.inner, args, kwargs)
-        finally:
-            if mode_count() < count:
-                push_mode(mode)
 
-    @never_compiled
-    def _mode(self) -> "_Mode":
-        try:
-            return self._threads.mode
-        except AttributeError:
-            self._threads.mode = _Mode(Watcher(self.taps[0], self._owners, self.listener, self._is_scoped))
-            return self._threads.mode
-
-
-class _Mode(TorchFunctionMode):
-    """PyTorch calls this for every operation while it is on the thread's stack."""
-
-    def __init__(self, watcher: Watcher) -> None:
-        self.watcher = watcher
+class _Mode(Watcher, TorchFunctionMode):
+    """A watcher that PyTorch calls for every operation, while it is on the thread's stack of modes."""
 
     @never_compiled
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             return compiled.trace_operation(function, args, kwargs)
-        watcher, operation = self.watcher, operation_of(function)
-        if not watcher.is_watching:
+        operation = operation_of(function)
+        if not self.is_watching or operation.is_query:
             return function(*args, **kwargs)
         if not operation.runs_modules:
-            return watcher.run(operation, function, args, kwargs)
+            return self.run(operation, function, args, kwargs)
         # PyTorch has taken this mode off its stack for the call, so modules that run in it must put it back.
-        with watcher.suspended():
+        with self.suspended():
             return function(*args, **kwargs)
 
+    @never_compiled
+    def start(self, is_scope: bool) -> bool:
+        """Returns False if what starts now does not count."""
+        if self.begin_pass(is_scope):
+            self.is_watching = True
+            push_mode(self)
+        return self.is_watching
 
-@never_compiled
-def _start_watching(mode: _Mode, is_scope: bool) -> bool:
-    """Returns False if what starts now does not count."""
-    if mode.watcher.begin_pass(is_scope):
-        mode.watcher.is_watching = True
-        push_mode(mode)
-    return mode.watcher.is_watching
+    @never_compiled
+    def stop(self) -> None:
+        count = mode_count()
+        if count and mode_at(count - 1) is self:
+            pop_mode()
+        elif count and any(mode_at(at) is self for at in range(count)):  # Ctrl-C left another mode above it
+            for other in reversed([pop_mode() for _ in range(count)]):
+                if other is not self:
+                    push_mode(other)
+        self.is_watching = self.is_muted = False
+        self.tape.end_pass()
 
 
-@never_compiled
-def _stop_watching(mode: _Mode) -> None:
-    count = mode_count()
-    if count and mode_at(count - 1) is mode:
-        pop_mode()
-    elif count and any(mode_at(at) is mode for at in range(count)):  # Ctrl-C has left another mode above it
-        for other in reversed([pop_mode() for _ in range(count)]):
-            if other is not mode:
-                push_mode(other)
-    mode.watcher.is_watching = False
+class _PerThread(threading.local):
+    @never_compiled
+    def __init__(
+        self, root: Tap, owners: dict[int, tuple[Tap, str]], listener: Listener, scoped: bool
+    ) -> None:
+        self.watcher = _Mode(root, owners, listener, scoped)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from ebr_kernels import EVIDENCE_KINDS
 from ebr_lightning._core.pause import is_paused
@@ -21,20 +21,22 @@ from ebr_lightning._core.private import (
     push_mode,
     tree_leaves,
 )
-from ebr_lightning.tracing import axes as on_axes
 from ebr_lightning.tracing.activations import Kind, kind_of_call
-from ebr_lightning.tracing.axes import CHOSEN, NO_WEIGHTS, UNTRACED, Axes
-from ebr_lightning.tracing.flow import Operation, follow, tensors_in
+from ebr_lightning.tracing.axes import CHOSEN, NO_WEIGHTS, UNTRACED, Axes, has_strides, of_module, width
+from ebr_lightning.tracing.flow import follow
+from ebr_lightning.tracing.operations import Operation, tensors_in
 from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights
 from ebr_lightning.tracing.taps import Tap
 
 Activate = Callable[[Tensor], Any]
+Keep = Callable[[Tape, Tensor], Any]
 
 IN_FUNCTION = "it runs inside an autograd function: see register_activation"
 IN_TRANSFORM = "it runs inside a torch.func transform"
 NO_ROWS = "its input is not a dense batch of floats"
 
 _TOP_K = Kind("topk")
+_MAX_REMEMBERED = 2**14
 
 
 class Listener:
@@ -56,15 +58,19 @@ class Listener:
         """Runs an activation whose neurons are known. Returns its output, and the call's `kept`."""
         return activate(z), None
 
+    def shortcut(self, kept: Any) -> Keep | None:
+        """A function of the tape and `z` to use in place of `activation` when this call recurs."""
+        return None
+
     def recomputed(self, watcher: "Watcher", kind: Kind, z: Tensor, activate: Activate) -> Any:
         """Runs an activation again for a checkpoint, in backward."""
         return activate(z)
 
-    def exported(self, watcher: "Watcher", place: object, z: Tensor | None, sums: Tensor | None) -> Any:
-        """The `kept` of an activation in a compiled graph, which hands out `z` or its sums."""
+    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool) -> Any:
+        """The `kept` of an activation in a compiled graph, which hands out its input or its sums."""
 
-    def recomputed_graph(self, taps: list[Tap]) -> None:
-        """A compiled graph that holds these modules has run in backward."""
+    def recomputed_graph(self) -> None:
+        """A compiled graph has run in backward."""
 
 
 class Watcher:
@@ -80,26 +86,35 @@ class Watcher:
         self, root: Tap, owners: dict[int, tuple[Tap, str]], listener: Listener, scoped: bool
     ) -> None:
         self.root, self.owners, self.listener, self._is_scoped = root, owners, listener, scoped
-        self.tape = Tape()
+        self.tape = self.new_tape()
         self.host = root
         """The innermost module that is running."""
+        self.host_region: object = None
+        """The checkpoint in which `host` started."""
         self.is_watching = False
         """Whether operations are reported here now."""
         self.is_recomputing = False
         self.is_muted = False
         """Inside a module that is taken as one step."""
-        self.transforms = 0
-        """How many `torch.func` transforms a compiled graph has open."""
-        self.recordings: dict[tuple, Any] = {}
-        """What compiled graphs wrote to earlier tapes."""
-        self._depth = 0
-        self.host_region: object = None
-        """The checkpoint in which `host` started."""
+        self.is_in_reentrant_checkpoint = False
         self.latest, self.activations_since = root, 0
         """The last module to start that is no activation. Both tell recomputation which call it repeats."""
-        self.is_in_reentrant_checkpoint = False
+        self.transforms = 0
+        """How many `torch.func` transforms a compiled graph has open."""
+        self.remembered: dict[tuple, Any] = {}
+        """What recurring calls wrote to earlier tapes, by all that decides it."""
+        self._depth = 0
         self._wave: Tensor | None = None
         """The last sine or cosine computed inside a registered activation."""
+
+    def new_tape(self) -> Tape:
+        # Between two passes that are not in one scope, the user's loop may write to a tensor unseen.
+        return Tape(checks_versions=not self._is_scoped)
+
+    def remember(self, key: tuple, value: Any) -> None:
+        if len(self.remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds keys
+            self.remembered.clear()
+        self.remembered[key] = value
 
     def begin_pass(self, is_scope: bool) -> bool:
         """Call when nothing is being watched. Returns whether what starts now counts."""
@@ -130,11 +145,10 @@ class Watcher:
         """A module starts. Returns what `leave` needs."""
         if tap.sees_no_grad and not self._depth:
             self._note_inputs(args, kwargs)
-        self._depth += 1
         outer = self.host, self.host_region, len(self.tape.entries)
-        self.host, self.host_region = tap, checkpoint_region()
+        self.host, self.host_region, self._depth = tap, checkpoint_region(), self._depth + 1
         # A reentrant checkpoint is an autograd function too, but one that runs whole modules.
-        self.is_in_reentrant_checkpoint = not torch.is_grad_enabled()
+        self.is_in_reentrant_checkpoint = not is_grad_enabled()
         if not tap.is_activation:
             self.latest, self.activations_since = tap, 0
         return outer
@@ -148,28 +162,47 @@ class Watcher:
             steps = [step for step, _ in self.tape.entries[start:] if isinstance(step, Weights)]
             has_matrix = any(parameter.ndim > 1 for parameter in tap.parameters())
             if not steps or (has_matrix and all(step.role is Op.AFFINE for step in steps)):
-                self._note_whole_source(tap, self._flows_of(args), output)
+                self._note_source(tap, self._flows_of(args), output)
 
     @never_compiled
-    def run_whole(self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Runs a stock layer or a registered activation as one step."""
-        if tap.kind is None:
-            if tap.sees_no_grad and not self._depth:
-                self._note_inputs(args, kwargs)
-            self.latest, self.activations_since = tap, 0
-            self.is_in_reentrant_checkpoint = not torch.is_grad_enabled()
+    def run_source(self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Runs a stock layer with weights as one step."""
+        self.latest, self.activations_since, self.is_in_reentrant_checkpoint = tap, 0, not is_grad_enabled()
+        tape, count = self.tape, mode_count()
+        # Nothing inside matters, so its operations are spared the detour through Python where they can be.
+        is_on_top = count and mode_at(count - 1) is self
+        try:
             self.is_muted = True
-            try:
-                flows = self._flows_of((*args, *kwargs.values()) if kwargs else args)
-                output = inner(*args, **kwargs)
-                if not self.is_recomputing:
-                    self._note_whole_source(tap, flows, output)
+            if is_on_top:
+                pop_mode()
+            output = inner(*args, **kwargs)
+            if self.is_recomputing:
                 return output
-            finally:
-                self.is_muted, self._wave = False, None
+            if tap.sees_no_grad or len(args) != 1 or kwargs or type(output) is not Tensor or output.is_nested:
+                if tap.sees_no_grad and not self._depth:
+                    self._note_inputs(args, kwargs)
+                self._note_source(tap, self._flows_of((*args, *kwargs.values())), output)
+                return output
+            flow = tape.tag_of(args[0]) or self.tag_of(args[0])
+            key = tap, len(tape.entries), flow, tap.is_trainable(), output.ndim
+            if known := self.remembered.get(key):
+                tape.repeat(known[0], known[1], output)
+            else:
+                self._note_source(tap, [flow] if isinstance(flow, Flow) else [], output)
+                self.remember(key, (tape.entries[-1], tape.tag_of(output)))
+            return output
+        finally:
+            self.is_muted, self._wave = False, None
+            if is_on_top and mode_count() < count:
+                push_mode(self)
+
+    @never_compiled
+    def run_registered(self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Runs a registered activation as one step."""
         outer = self.enter(tap, args, kwargs)
         try:
-            return self._run_registered(tap, tap.kind, inner, args, kwargs)
+            self.is_muted = True
+            return self._run_registered(tap, inner, args, kwargs)
         finally:
             self.is_muted, self._wave = False, None
             self.leave(outer, args, None)
@@ -178,29 +211,41 @@ class Watcher:
         self, operation: Operation, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
     ) -> Any:
         """Runs one operation."""
-        if (
-            not (torch.is_grad_enabled() or self.listener.sees_no_grad or in_function_forward())
-            or is_paused()
-        ):
+        has_grad = is_grad_enabled()
+        if not (has_grad or self.listener.sees_no_grad or in_function_forward()) or is_paused():
             return function(*args, **kwargs)
-        if self.is_muted:
+        if self.is_muted or not operation.is_activation:
             result = function(*args, **kwargs)
-            self._wave = result if operation.name in ("sin", "cos") else self._wave
+            if self.is_muted:
+                self._wave = result if operation.name in ("sin", "cos") else self._wave
+            elif not self.is_recomputing:
+                follow(self.tape, self.host, self.tag_of, operation, args, kwargs, result)
             return result
-        if operation.is_activation:
-            z, activate = _of_first_argument(function, args, kwargs)
-            kind = self._kind(operation, z, args, kwargs)
-            if kind is not None:
-                return self.activation(kind, z, activate)
-        result = function(*args, **kwargs)
-        if not self.is_recomputing:
-            follow(self.tape, self.host, self.tag_of, operation, args, kwargs, result)
-        return result
+
+        # Most activations run just as they did in the last step, and small ones must cost next to nothing.
+        tape, key = self.tape, None
+        if (
+            len(args) == 1
+            and has_grad
+            and (z := args[0]).requires_grad
+            and not (self.is_recomputing or z.is_nested)
+        ):
+            shape = z.shape
+            key = function, self.host, len(tape.entries), tape.tag_of(z), shape, *kwargs.values()
+            if (known := self.remembered.get(key)) and not in_func_transform():
+                entry, flow, keep = known
+                tape.calls.append(Call(flow.index, shape, keep(tape, z)))
+                y = function(z, **kwargs)
+                tape.repeat(entry, flow, y)
+                return y
+        return self._run_activation(operation, function, args, kwargs, key)
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
         """None for the batch as it came, and for constants."""
         tag = self.tape.tag_of(tensor)
-        if tag is not None:
+        if tag is not None or (
+            type(tensor) is Tensor and not tensor.requires_grad and not self.host.is_source
+        ):
             return tag
         name = self.host.name_of(tensor)
         if name is None and not isinstance(tensor, nn.Parameter):
@@ -208,41 +253,66 @@ class Watcher:
         owner, name = self.owners.get(id(tensor), (None, "")) if name is None else (self.host, name)
         return Weights(Op.PLAIN, owner, (name,), tensor.requires_grad)
 
-    def _note_inputs(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        """With no autograd graph, only this tells the batch from the result of code that ran out of sight."""
-        batch = Flow(self.tape.add(Op.INPUT, ()), NO_WEIGHTS, None)
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor) and self.tag_of(leaf) is None:
-                self.tape.tag(leaf, batch)
+    def activation(self, kind: Kind, z: Tensor, activate: Activate) -> Any:
+        """Runs `activate(z)`, and writes it to the tape as a candidate for a layer."""
+        self.activations_since += 1
+        if self.is_recomputing:
+            return self.listener.recomputed(self, kind, z, activate)
+        tape, flow = self.tape, self.tag_of(z)
+        if isinstance(flow, Weights):  # an activation of parameters alone is no layer
+            y = activate(z)
+            tape.tag(tensors_in([y])[0], flow)
+            return y
+        if not isinstance(flow, Flow):
+            flow = next(iter(self._flows_of((z,))), None) or tape.constant()
+        axes = self._obstacle(z, flow.axes) or flow.axes
+        if isinstance(axes, str):
+            site, shape = Site(self.host, kind, axes, 0), torch.Size()
+            y, kept = activate(z), None
+        else:
+            site, shape = Site(self.host, kind, axes, width(z.shape, axes)), z.shape
+            y, kept = self.listener.activation(self, site, flow.source, z, activate)
+        index = tape.add(site, (flow.index,))
+        for output in tensors_in([y])[:1]:
+            is_alike = kind is not _TOP_K and output.ndim == z.ndim
+            tape.tag_landmark(output, Flow(index, flow.axes if is_alike else CHOSEN, None))
+        tape.calls.append(Call(index, shape, kept))
+        return y
 
-    def _flows_of(self, values: tuple) -> list[Flow]:
-        """Of what goes into weights or an activation."""
-        flows = []
-        for tensor in () if self.is_recomputing else tensors_in(values):
-            tag = self.tag_of(tensor)
-            if type(tag) is Flow:
-                flows.append(tag)
-            elif tag is None and self.listener.sees_no_grad and tensor.is_floating_point():
-                flows.append(Flow(self.tape.add(Op.ORPHAN, ()), UNTRACED, None))
-        return flows
-
-    def _note_whole_source(self, tap: Tap, flows: list[Flow], output: object) -> None:
-        step = Weights(Op.NORM if tap.is_norm else Op.PRODUCT, tap, (), tap.is_trainable())
-        index = self.tape.add(step, tuple([flow.index for flow in flows]))
-        for tensor in [output] if isinstance(output, Tensor) else tensors_in([output]):
-            # A module may hand out its weights, as a table of learned queries does.
-            if tap.is_whole or not isinstance(self.tag_of(tensor), Weights):
-                axes = on_axes.of_module(tap.module, tensor, flows[0].axes if flows else NO_WEIGHTS)
-                self.tape.tag_landmark(tensor, Flow(index, axes, tap))
+    def _run_activation(
+        self,
+        operation: Operation,
+        function: Callable[..., Any],
+        args: tuple,
+        kwargs: dict[str, Any],
+        key: tuple | None,
+    ) -> Any:
+        tape, (z, activate) = self.tape, _of_first_argument(function, args, kwargs)
+        if operation.name == "topk":
+            dim, flow = kwargs.get("dim", args[2] if len(args) > 2 else -1), tape.tag_of(z)
+            if isinstance(flow, Flow) and flow.axes == (dim % z.ndim - z.ndim,):
+                return self.activation(_TOP_K, z, activate)
+            return self.run(operation._replace(is_activation=False), function, args, kwargs)
+        if operation.name == "prelu" or "out" in kwargs:
+            return self.activation(kind_of_call(operation.name, False)._replace(fused=None), z, activate)
+        options = kwargs if args else dict(list(kwargs.items())[1:])
+        is_tagged = isinstance(tape.tag_of(z), Flow)
+        y = self.activation(
+            kind_of_call(operation.name, operation.in_place, *args[1:], **options), z, activate
+        )
+        if key and is_tagged and (keep := self.listener.shortcut(tape.calls[-1].kept)):
+            self.remember(key, (tape.entries[-1], tape.tag_of(y), keep))
+        return y
 
     def _run_registered(
-        self, tap: Tap, kind: Kind, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+        self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
     ) -> Any:
-        self.is_muted = True
+        kind = tap.kind
+        assert kind is not None
         if kind.radial:
-            flows, y = self._flows_of(args), inner(*args, **kwargs)
+            y = inner(*args, **kwargs)
             if not self.is_recomputing:
-                self._note_whole_source(tap, flows, y)
+                self._note_source(tap, self._flows_of(args), y)
             return self.activation(kind, y, lambda y: y)
         z, activate = _of_first_argument(inner, args, kwargs)
         flow = None if self.is_recomputing else self.tag_of(z)
@@ -256,65 +326,49 @@ class Watcher:
             tap.is_periodic, self.activations_since = True, self.activations_since - 1
             del self.tape.calls[-1], self.tape.entries[-1]
         # The sign of `z` says nothing of sin(30 * z), so the output is the evidence, as for tanh.
-        self.tape.tag(y, flow or Flow(self.tape.add(Op.PLAIN, ()), NO_WEIGHTS, None))
+        self.tape.tag(y, flow or self.tape.constant())
         return self.activation(Kind(kind.name, EVIDENCE_KINDS["hardtanh"]), y, lambda y: y)
 
-    def _kind(self, operation: Operation, z: Tensor, args: tuple, kwargs: dict[str, Any]) -> Kind | None:
-        """None if this call is no activation after all."""
-        if operation.name == "topk":
-            dim, flow = kwargs.get("dim", args[2] if len(args) > 2 else -1), self.tape.tag_of(z)
-            return _TOP_K if isinstance(flow, Flow) and flow.axes == (dim % z.ndim - z.ndim,) else None
-        if operation.name == "prelu" or "out" in kwargs:
-            return kind_of_call(operation.name, False)._replace(fused=None)
-        if not args:
-            kwargs = dict(list(kwargs.items())[1:])
-        return kind_of_call(operation.name, operation.in_place, *args[1:], **kwargs)
+    def _note_inputs(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        """With no autograd graph, only this tells the batch from the result of code that ran out of sight."""
+        batch = Flow(self.tape.add(Op.INPUT, ()), NO_WEIGHTS, None)
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Tensor) and self.tag_of(leaf) is None:
+                self.tape.tag(leaf, batch)
 
-    def activation(self, kind: Kind, z: Tensor, activate: Activate) -> Any:
-        """Runs `activate(z)`, and writes it to the tape as a candidate for a layer."""
-        self.activations_since += 1
-        if self.is_recomputing:
-            return self.listener.recomputed(self, kind, z, activate)
-        tape = self.tape
-        flow = tape.tag_of(z)
-        if type(flow) is not Flow:
-            if isinstance(tag := self.tag_of(z), Weights):  # an activation of parameters alone is no layer
-                y = activate(z)
-                tape.tag(tensors_in([y])[0], tag)
-                return y
-            flow = next(iter(self._flows_of((z,))), None) or Flow(tape.add(Op.PLAIN, ()), NO_WEIGHTS, None)
-        axes = self._obstacle(z, flow.axes) or flow.axes
-        if isinstance(axes, str):
-            site, shape = Site(self.host, kind, axes, 0), torch.Size()
-            y, kept = activate(z), None
-        else:
-            shape = z.shape
-            site = Site(
-                self.host, kind, axes, shape[axes[0]] if len(axes) == 1 else on_axes.width(shape, axes)
-            )
-            y, kept = self.listener.activation(self, site, flow.source, z, activate)
-        index = tape.add(site, (flow.index,))
-        node = None
-        for output in [y] if isinstance(y, Tensor) else tensors_in([y])[:1]:
-            is_alike = kind is not _TOP_K and output.ndim == z.ndim
-            node = tape.tag_landmark(output, Flow(index, flow.axes if is_alike else CHOSEN, None))
-        tape.calls.append(Call(index, shape, (node,), kept))
-        return y
+    def _flows_of(self, values: tuple) -> list[Flow]:
+        """Of what goes into weights or an activation."""
+        flows = []
+        for tensor in tensors_in(values):
+            tag = self.tag_of(tensor)
+            if type(tag) is Flow:
+                flows.append(tag)
+            elif tag is None and self.listener.sees_no_grad and tensor.is_floating_point():
+                flows.append(Flow(self.tape.add(Op.ORPHAN, ()), UNTRACED, None))
+        return flows
+
+    def _note_source(self, tap: Tap, flows: list[Flow], output: object) -> None:
+        step = Weights(Op.NORM if tap.is_norm else Op.PRODUCT, tap, (), tap.is_trainable())
+        index = self.tape.add(step, tuple([flow.index for flow in flows]))
+        for tensor in tensors_in([output]):
+            # A module may hand out its weights, as a table of learned queries does.
+            if tap.is_whole or not isinstance(self.tag_of(tensor), Weights):
+                axes = of_module(tap.module, tensor, flows[0].axes if flows else NO_WEIGHTS)
+                self.tape.tag_landmark(tensor, Flow(index, axes, tap))
 
     def _obstacle(self, z: Tensor, axes: Axes) -> str | None:
         if self.transforms or in_func_transform():
             return IN_TRANSFORM
-        if not (torch.is_grad_enabled() or self.is_in_reentrant_checkpoint or self.listener.sees_no_grad):
+        if not (is_grad_enabled() or self.is_in_reentrant_checkpoint or self.listener.sees_no_grad):
             return IN_FUNCTION
-        if isinstance(axes, str) or (z.ndim > len(axes) and z.is_floating_point() and on_axes.has_strides(z)):
+        if isinstance(axes, str) or (z.ndim > len(axes) and z.is_floating_point() and has_strides(z)):
             return None
         return NO_ROWS
 
 
 def active_watchers() -> list[Watcher]:
     """Those that this thread's operations are reported to."""
-    modes = map(mode_at, range(mode_count()))
-    return [watcher for mode in modes if isinstance(watcher := getattr(mode, "watcher", None), Watcher)]
+    return [mode for mode in map(mode_at, range(mode_count())) if isinstance(mode, Watcher)]
 
 
 @contextlib.contextmanager
@@ -323,7 +377,7 @@ def unwatched() -> Iterator[None]:
     modes = [pop_mode() for _ in range(mode_count())][::-1]
     try:
         for mode in modes:
-            if not isinstance(getattr(mode, "watcher", None), Watcher):
+            if not isinstance(mode, Watcher):
                 push_mode(mode)
         yield
     finally:

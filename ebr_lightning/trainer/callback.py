@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.graph import graph_of
 from ebr_lightning._core.private import device_mesh_of
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.engine import Engine, check_format
@@ -113,13 +114,14 @@ class EBRCallback(PenaltyCallback):
     ) -> Tensor | None:
         engine = self._engine
         assert engine is not None
-        # A skipped batch still takes its turn in the all-reduce.
-        reached = set() if loss is None else engine.tracer.watcher.tape.reached_by(loss)
         self._has_loss |= loss is not None
+        loss = (
+            engine.zero() if loss is None else loss
+        )  # a skipped batch still takes its turn in the all-reduce
         if (
             self._was_just_taken and engine.is_synced
         ):  # ranks that took none by hand make no second all-reduce
-            if late := engine.first_waiting(reached):
+            if late := engine.first_waiting(loss):
                 raise RuntimeError(
                     f"{late} ran after ebr_penalty(), the step's one all-reduce. Call it after the last "
                     "forward pass."
@@ -128,11 +130,12 @@ class EBRCallback(PenaltyCallback):
         else:
             taps = engine.tracer.taps if ignored else ()
             value = self._compute(
-                trainer, reached, {tap for tap in taps if any(p in ignored for p in tap.parameters())}
+                trainer, loss, {tap for tap in taps if any(p in ignored for p in tap.parameters())}
             )
         self._was_just_taken = False
         # A penalty that the module took only to look at is still owed.
-        if pl_module.automatic_optimization:
+        if self._taken and pl_module.automatic_optimization:
+            reached = graph_of(loss)
             for taken in self._taken:
                 value = value if taken.grad_fn in reached else value + taken
         return value if value.requires_grad else None
@@ -145,14 +148,13 @@ class EBRCallback(PenaltyCallback):
         """Hands the penalty of this step's passes so far to the module. Zero outside a penalized step."""
         if not self._is_in_step or self._engine is None:
             return torch.zeros((), device=trainer.strategy.root_device)
-        reached = None if loss is None else self._engine.tracer.watcher.tape.reached_by(loss)
-        self._taken.append(self._compute(trainer, reached, set()))
+        self._taken.append(self._compute(trainer, loss, set()))
         self._was_just_taken = self._has_loss = True
         return self._taken[-1]
 
-    def _compute(self, trainer: Trainer, reached: set | None, ignored: set) -> Tensor:
+    def _compute(self, trainer: Trainer, loss: Tensor | None, ignored: set) -> Tensor:
         assert self._engine is not None
-        value = self._engine.penalty(trainer.global_step, reached, ignored)
+        value = self._engine.penalty(trainer.global_step, loss, ignored)
         if self._engine.shortfall is not None and (self._step_total is None or value.requires_grad):
             self._step_total = value if self._step_total is None else self._step_total + value
             self.record({"ebr/penalty": self._step_total, "ebr/shortfall": self._engine.shortfall})

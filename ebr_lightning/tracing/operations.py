@@ -1,0 +1,127 @@
+"""What each PyTorch function means for the tape. Functions go by name, which all their spellings share."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebr_lightning._core.private import HigherOrderOperator
+from ebr_lightning.tracing import axes
+from ebr_lightning.tracing.activations import OPTIONS, UNKNOWN
+from ebr_lightning.tracing.axes import Move
+from ebr_lightning.tracing.tape import Op
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ALIASES = {
+    **{"iadd": "add", "radd": "add", "isub": "sub", "rsub": "sub", "imul": "mul", "rmul": "mul"},
+    **dict.fromkeys(["truediv", "itruediv", "rtruediv", "rdiv", "idiv", "true_divide"], "div"),
+    **{"multiply": "mul", "ipow": "pow", "expit": "sigmoid", "get_data_attr": "data", "rmatmul": "matmul"},
+    **{"concat": "cat", "concatenate": "cat", "rrelu_with_noise": "rrelu"},
+}
+_BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_IN_PLACE_OPERATORS = _names("iadd isub imul itruediv idiv ipow setitem")
+_QUERIES = _names("shape size ndim dim dtype device requires_grad numel stride len item grad_fn")
+
+NOISES = _names("randn randn_like normal standard_normal")
+CONSTANTS = _names(
+    "empty_like zeros_like ones_like full_like rand_like new_empty new_zeros new_ones new_full grad"
+)
+DETACHES = _names("detach data tensor new_tensor")
+REDUCTIONS = _names(
+    "sum nansum mean nanmean amax amin max min prod logsumexp std var median norm vector_norm"
+)
+PICKS = _names("index_select gather take_along_dim masked_select take sort topk kthvalue")
+SCATTERS = _names("setitem index_add index_put index_copy scatter scatter_add scatter_reduce masked_scatter")
+CONTRACTIONS = _names("matmul mm bmm addmm baddbmm einsum")
+WEIGHTED = _names("linear conv1d conv2d conv3d")
+"""These apply weights even if those are computed from the batch."""
+READ_FIRST = _names("to type_as expand_as view_as reshape_as getitem") | PICKS
+"""Their other tensors give only a shape, a dtype or indices."""
+ELEMENTWISE = SCATTERS | _names(
+    "add sub mul div pow addcmul addcdiv lerp where masked_fill cat stack copy maximum minimum clamp "
+    "gt ge lt le scaled_dot_product_attention"
+)
+"""With weights, these act elementwise. Any other function of a weight matrix is taken for a product."""
+
+_MOVES: list[tuple[frozenset[str], Move]] = [
+    (_names("t T mT H mH transpose swapaxes swapdims permute movedim moveaxis"), axes.viewed),
+    (_names("squeeze unsqueeze select unbind"), axes.viewed),
+    (_names("view view_as reshape reshape_as flatten unflatten ravel"), axes.reshaped),
+    (_names("pixel_shuffle pixel_unshuffle unfold fold diagonal rot90 diag_embed outer"), axes.shuffled),
+    (_names("getitem"), axes.indexed),
+    (_names("stack"), axes.stacked),
+    (PICKS, axes.picked),
+    (REDUCTIONS, axes.reduced),
+    (CONTRACTIONS, axes.contracted),
+]
+_NEEDS_A_CLOSER_LOOK = frozenset(
+    {"getitem", "cat", "stack", "max", "min", "broadcast_tensors"}.union(
+        NOISES, CONSTANTS, DETACHES, PICKS, SCATTERS, WEIGHTED, UNKNOWN
+    )
+)
+
+
+class Operation(NamedTuple):
+    name: str
+    step: Op = Op.PLAIN
+    """Its entry on the tape, where it has no weights and its arguments do not say otherwise."""
+    move: Move = axes.broadcast
+    """What it does to the neuron axes."""
+    is_ordinary: bool = False
+    """Whether `step` and `move` say all there is of a call on one tensor from the batch."""
+    in_place: bool = False
+    is_activation: bool = False
+    is_query: bool = False
+    """Whether it only describes a tensor, as `x.shape` does."""
+    is_reversed: bool = False
+    """As `a.__rmatmul__(b)` is."""
+    runs_modules: bool = False
+    """As a backward pass does for checkpoints."""
+
+
+@functools.lru_cache(maxsize=4096)
+def operation_of(function: Callable[..., Any] | str) -> Operation:
+    """For a function, or the name of a tensor's method or property."""
+    spelled = function if isinstance(function, str) else getattr(function, "__name__", "")
+    if spelled == "__get__":
+        spelled = getattr(function.__self__, "__name__", "")  # type: ignore[union-attr]
+    spelled = spelled.partition(".")[0]  # ATen's overloads are named like "relu.default"
+    bare = spelled.strip("_").removeprefix("special_").removeprefix("linalg_")
+    name = _ALIASES.get(bare, bare)
+    in_place = bare in _IN_PLACE_OPERATORS or (spelled.endswith("_") and not spelled.endswith("__"))
+    return Operation(
+        name,
+        step=_step(name),
+        move=next((move for names, move in _MOVES if name in names), axes.broadcast),
+        is_ordinary=not in_place and name not in _NEEDS_A_CLOSER_LOOK,
+        in_place=in_place,
+        is_activation=name in OPTIONS or name == "topk",
+        is_query=name in _QUERIES or name.startswith("is_"),
+        is_reversed=bare == "rmatmul",
+        runs_modules=function in _BACKWARD_FUNCTIONS or isinstance(function, HigherOrderOperator),
+    )
+
+
+def _step(name: str) -> Op:
+    if name in REDUCTIONS or "pool" in name:
+        return Op.POOL
+    if name in SCATTERS:
+        return Op.SCATTER
+    return Op.SOFTMAX if "softmax" in name else {"mul": Op.MULTIPLY, "stack": Op.JOIN}.get(name, Op.PLAIN)
+
+
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """The tensors among `values`, and in the tuples and lists among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += tensors_in(value)
+    return found
