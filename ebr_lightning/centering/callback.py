@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
 from ebr_lightning._core.checks import check_format_version, check_number
+from ebr_lightning.centering.learned import Writes, note_writes
 from ebr_lightning.centering.limit import STEP_LIMIT, StepLimit, check_steps_the_model
-from ebr_lightning.centering.start import center_hyperplanes
+from ebr_lightning.centering.start import center
 from ebr_lightning.tracing import Layers
+from ebr_lightning.tracing.selection import as_selectors
 from ebr_lightning.trainer.base import Callback
 
 _STATE_VERSION = 1
@@ -20,11 +23,16 @@ _CENTERED = "_ebr_centered"
 class CenteringCallback(Callback):
     """Starts each hidden neuron inside its data, and keeps any one step from throwing it out.
 
-    This rewrites weights. Hidden layers are re-initialised on the first batch, unless the run resumes from a
-    checkpoint or the module has been centered before. On a pretrained model, pass the new layers as `layers`.
+    This rewrites weights. New hidden layers are re-initialised on the first batch, unless the run resumes
+    from a checkpoint or the module has been centered before. Layers that have learned something are kept.
+
+    Example:
+        >>> from ebr_lightning import EBRCallback
+        >>> callbacks = [EBRCallback(), CenteringCallback()]
 
     Args:
-        layers: The layers to center, as for `EBRCallback`. The default is all hidden ones.
+        layers: The layers to center, as for `EBRCallback`. The default is all hidden ones. A layer that a
+            name or a glob picks is centered even if it has learned something.
         step_limit: See `StepLimit`. None leaves the optimizer's steps alone.
         forward: Runs `(module, batch)` forward. The default is `module(batch[0])` for a tuple or list,
             `module(**batch)` for a dict, and otherwise `module(batch)`.
@@ -37,9 +45,12 @@ class CenteringCallback(Callback):
         step_limit: float | None = STEP_LIMIT,
         forward: Callable[[Any, Any], object] | None = None,
     ) -> None:
-        if step_limit is not None:
-            check_number("step_limit", step_limit)
-        self.layers, self.step_limit, self.forward = layers, step_limit, forward
+        if not (forward is None or callable(forward)):
+            raise TypeError(f"forward must be a function of (module, batch), not {forward!r}.")
+        self.layers = None if layers is None else as_selectors(layers)
+        self.step_limit = None if step_limit is None else check_number("step_limit", step_limit)
+        self.forward = forward
+        self._noted: dict[nn.Module, Writes] = {}
         self._centered = False
         self._limits: list[StepLimit] = []
 
@@ -52,6 +63,9 @@ class CenteringCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         self._centered = getattr(pl_module, _CENTERED, False)
+        # Taken now, as DDP and the Tuner are about to write the same values to the parameters again.
+        if stage == "fit" and not self._centered:
+            self._noted = note_writes(pl_module, self._noted)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         for optimizer in trainer.optimizers:
@@ -67,8 +81,8 @@ class CenteringCallback(Callback):
             if self.forward is None:
                 check_has_forward(pl_module, "give CenteringCallback `forward=lambda module, batch: ...`")
             forward = self.forward or _default_forward
-            center_hyperplanes(pl_module, lambda: forward(pl_module, batch), self.layers)
-        self._centered = True
+            center(pl_module, lambda: forward(pl_module, batch), self.layers, True, self._noted)
+        self._centered, self._noted = True, {}
         setattr(pl_module, _CENTERED, True)
 
     def on_train_end(self, *arguments: Any) -> None:
@@ -79,7 +93,7 @@ class CenteringCallback(Callback):
         self.on_train_end()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_limits": []}
+        return self.__dict__ | {"_limits": [], "_noted": {}}
 
 
 def _default_forward(module: LightningModule, batch: Any) -> object:

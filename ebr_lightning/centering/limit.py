@@ -25,13 +25,17 @@ class StepLimit:
     Covers the `Linear` and convolution layers that `optimizer` trains, from now until `detach()` or the end
     of a `with` block. A step keeps its direction, and a short one is left alone. Nothing is carried from one
     step to the next, so ranks agree and there is nothing to checkpoint. It copies those weights each step.
+
+    Args:
+        model: The network.
+        optimizer: The optimizer whose steps are shortened.
+        limit: The longest step, as a share of the weight vector's length.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, limit: float = STEP_LIMIT) -> None:
-        check_number("limit", limit)
+        self.limit = check_number("limit", limit)
         check_unsharded(model)
         check_steps_the_model(optimizer)
-        self.limit = limit
         self._layers = [module for module in model.modules() if isinstance(module, HyperplaneLayer)]
         if not self._layers:
             raise ValueError("The model has no Linear or convolution layer whose steps could be limited.")

@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_choice
 from ebr_lightning._core.isolation import isolated, unwrapped
 from ebr_lightning._core.pause import paused
 from ebr_lightning._core.ranks import is_distributed
+from ebr_lightning.centering.learned import Writes
 from ebr_lightning.centering.limit import HyperplaneLayer
-from ebr_lightning.tracing import Kind, Layers, Listener, Tracer, Verdict
-from ebr_lightning.tracing.plan import NOT_LAYERS
+from ebr_lightning.centering.marks import mark_centered
+from ebr_lightning.centering.sites import find_sites
+from ebr_lightning.tracing import Kind, Layers, Verdict
 
 # Where centering puts pre-activations. Both choices keep a new network close to linear, however deep it is:
 # tanh on its straight part, and ReLU open for five rows in six.
@@ -33,21 +35,28 @@ def center_hyperplanes(
     layers: Layers | None = None,
     sync_ranks: bool = True,
 ) -> list[str]:
-    """Re-initialises each hidden layer so that its neurons cut through one batch, in different directions.
+    """Re-initialises each new hidden layer so that its neurons cut one batch in different directions.
 
-    Applies to every trainable `Linear` or convolution that feeds an activation directly. What these layers
-    had learned is lost, so on a pretrained model pass the new ones as `layers`. Buffers and random state
-    stay as they were, and after an error so do the weights.
+    Applies to every trainable `Linear` or convolution that feeds an activation directly. Layers that have
+    learned something are kept, with a warning, unless `layers` names them. Buffers and random state stay as
+    they were, and after an error so do the weights.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+        >>> center_hyperplanes(model, torch.randn(64, 4))
+        ['0']
 
     Args:
-        model: The network, before any training.
+        model: The network.
         forward: A batch of inputs for `model`, or a function of no arguments that runs it on one.
-        layers: Names, globs, module types or a function of `(name, module)`. The default is all.
+        layers: Names, globs, module types or a function of `(name, module)`. The default is all. A layer
+            that a name or a glob picks is centered even if it has learned something.
         sync_ranks: In a distributed run, all ranks must call this, and all get rank 0's parameters.
 
     Returns:
         The names of the layers that were moved.
     """
+    check_choice("sync_ranks", sync_ranks, (True, False))
     model = unwrapped(model)
     run = functools.partial(model, forward) if isinstance(forward, Tensor) else forward
     if not callable(run):
@@ -55,9 +64,20 @@ def center_hyperplanes(
             "forward must be a tensor or a function such as `lambda: model(**batch)`, "
             f"not a {type(run).__name__}."
         )
+    return center(model, run, layers, sync_ranks, {})
+
+
+def center(
+    model: nn.Module,
+    run: Callable[[], object],
+    layers: Layers | None,
+    sync_ranks: bool,
+    noted: Mapping[nn.Module, Writes],
+) -> list[str]:
+    """`center_hyperplanes`, for a caller that ran `note_writes` earlier."""
     with torch.no_grad():
         with isolated(model, rewrites_weights=True):
-            sites = _find_sites(model, run, layers)
+            sites = find_sites(model, run, layers, noted)
         moved = [parameter for module in sites for parameter in module.parameters()]
         with (
             isolated(model, rewrites_weights=True),
@@ -74,64 +94,16 @@ def center_hyperplanes(
             for parameter in model.parameters():
                 if parameter.requires_grad:
                     dist.broadcast(parameter, src=0)
+    for module in sites:
+        mark_centered(module, module.bias)
     # A surrounding autocast block would go on using its casts of the old weights.
     torch.clear_autocast_cache()
     return [verdict.name for verdict in sites.values()]
 
 
-class _Survey(Listener):
-    sees_no_grad = True
-
-
-def _find_sites(model: nn.Module, run: Callable[[], object], layers: Layers | None) -> dict[Any, Verdict]:
-    with Tracer(model, _Survey(), layers) as tracer, tracer.watching():
-        run()
-    sites: dict[Any, Verdict] = {}
-    left = {}
-    for verdict in tracer.plan().verdicts.values():
-        source = verdict.source
-        # A normalisation layer already decides where the hyperplanes lie.
-        if (
-            verdict.reason in NOT_LAYERS
-            or not (verdict.is_selected and verdict.is_trainable)
-            or source.is_norm
-        ):
-            continue
-        if obstacle := _obstacle(verdict):
-            left[verdict.name] = f"{verdict.name} {obstacle}"
-        else:
-            sites.setdefault(source.module, verdict)
-    reasons = "; ".join(left.values())
-    if not sites:
-        raise ValueError(
-            "Found nothing to center: no trainable hidden Linear or convolution with a bias feeds an "
-            f"activation directly ({reasons or 'layers that feed a normalisation need no centering'})."
-        )
-    if left:
-        warnings.warn(
-            f"Some layers were not centered: {reasons}. Leave them out with `layers`.", stacklevel=3
-        )
-    return sites
-
-
-def _obstacle(verdict: Verdict) -> str | None:
-    module = verdict.source.module
-    if verdict.reason is not None:
-        return f"is left out, as {verdict.reason}"
-    if verdict.site.kind.radial or not isinstance(module, HyperplaneLayer):
-        return f"is a {type(module).__name__}"
-    if module.bias is None:
-        return "has no bias"
-    if not all(
-        isinstance(each, nn.Parameter) and each.requires_grad for each in (module.weight, module.bias)
-    ):
-        return "has a frozen or computed weight or bias"
-    return None if verdict.is_direct else "has its output changed before the activation"
-
-
 def _orthogonalize(layer: HyperplaneLayer) -> None:
     """A product of many random matrices keeps one direction of its input; orthogonal ones keep them all."""
-    matrix = _widened(layer.weight.flatten(1))
+    matrix = _widened(layer.weight.flatten(1).cpu())  # not every device has a QR decomposition
     is_wide = matrix.shape[0] < matrix.shape[1]
     basis, triangle = torch.linalg.qr(matrix.T if is_wide else matrix)
     basis = basis * torch.where(triangle.diagonal() < 0, -1, 1)

@@ -10,13 +10,15 @@ from typing import Any, Unpack
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_format_version
 from ebr_lightning._core.graph import graph_of
+from ebr_lightning.centering.marks import centered_layers, mark_centered
 from ebr_lightning.geometry.callback import GeometryCallback, PassCallback, PassKeywords
 from ebr_lightning.geometry.damped import curvature_penalty
 from ebr_lightning.geometry.divergences import distillation_kl, perturbation_kl
 from ebr_lightning.geometry.dropout import dropout_penalty
 from ebr_lightning.geometry.kfac import kfac_norm_penalty, pooled_kfac_norm
-from ebr_lightning.geometry.pac_bayes import pac_bayes_penalty
+from ebr_lightning.geometry.pac_bayes import checked_prior, pac_bayes_penalty
 from ebr_lightning.geometry.passes import ForwardPass
 from ebr_lightning.geometry.trace import fisher_trace_penalty
 
@@ -141,26 +143,39 @@ class PacBayesCallback(GeometryCallback):
     ) -> None:
         options = {"spread": spread, "samples": samples, "lam": lam, "epsilon": epsilon}
         super().__init__(strength, options, every_n_steps, model)
-        self.prior = copy.deepcopy(prior)
+        self.prior = None if prior is None else copy.deepcopy(checked_prior(prior))
+        self._is_prior_centered = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"prior": self.prior}
+        return {"version": 2, "prior": self.prior, "is_prior_centered": self._is_prior_centered}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_format_version(type(self).__name__, state_dict.get("version", 1), 2)
         self.prior = state_dict["prior"]
+        self._is_prior_centered = state_dict.get("is_prior_centered", self._is_prior_centered)
+
+    def on_load_checkpoint(  # type: ignore[override]
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # A run that stored version 1 took its default prior after centering.
+        states = checkpoint["callbacks"]
+        is_first_version = self.state_key in states and "version" not in states[self.state_key]
+        self._is_prior_centered = is_first_version and self.prior is None and "CenteringCallback" in states
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
-        # No batch has been seen yet, so not even `CenteringCallback` has let the data into the weights.
+        model = pl_module.get_submodule(self.model or "")
+        # No batch has been seen yet, so `CenteringCallback` has not let this run's data into the weights.
         if self.prior is None:
-            if trainer.global_step:
+            if trainer.global_step or centered_layers(model):
                 raise RuntimeError(
-                    "These weights have seen the training data, so they are no valid prior. Pass `prior`."
+                    "These weights have seen data, in training or in centering, so they are no valid prior. "
+                    "Pass as `prior` a copy of the state_dict from before that."
                 )
-            self.prior = copy.deepcopy(pl_module.get_submodule(self.model or "").state_dict())
-        device = trainer.strategy.root_device
-        self.prior = {
-            name: value.to(device) for name, value in self.prior.items() if isinstance(value, Tensor)
-        }
+            self.prior = copy.deepcopy(checked_prior(model.state_dict()))
+        self.prior = {name: value.to(trainer.strategy.root_device) for name, value in self.prior.items()}
+        for name, bias in self.prior.items() if self._is_prior_centered else ():
+            if name.endswith(".bias"):
+                mark_centered(model.get_submodule(name.removesuffix(".bias")), bias)
 
     def penalty(
         self,

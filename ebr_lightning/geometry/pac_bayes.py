@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_choice, check_integer
 from ebr_lightning._core.isolation import check_unsharded, in_eval_mode, isolated, unwrapped
+from ebr_lightning.centering.marks import centered_in
 from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.batch import logits_of, refuse_batch_statistics
 from ebr_lightning.fisher.layer import total, widened
@@ -46,15 +48,15 @@ def pac_bayes_penalty(
     """What Catoni's bound adds to the empirical risk. Its gradient draws the weights towards `prior`.
 
     Args:
+        model: The network, whose trainable weights get the noise.
         prior: A copy of `model.state_dict()` from before the model saw the training data.
         spread: The standard deviation of the noise on each trainable weight.
         samples: The size of the training set.
         lam: Catoni's lambda, by default `samples`. A larger one pulls less.
         epsilon: The probability that the bound fails.
     """
-    checked(spread=spread, samples=samples, lam=lam, epsilon=epsilon)
-    lam = samples if lam is None else lam
-    return _gap(_kl(unwrapped(model), prior, spread), samples, lam, epsilon)
+    spread, samples, lam, epsilon = checked(spread=spread, samples=samples, lam=lam, epsilon=epsilon).values()
+    return _gap(_kl(unwrapped(model), checked_prior(prior), spread), samples, lam or samples, epsilon)
 
 
 def pac_bayes_bound(
@@ -68,6 +70,7 @@ def pac_bayes_bound(
     draws: int = 2000,
     batch_size: int = 32,
     seed: int = 0,
+    centered_on_other_data: bool = False,
 ) -> Certificate:
     """A bound on the noisy classifier's error rate that holds with probability `1 - epsilon`.
 
@@ -78,11 +81,17 @@ def pac_bayes_bound(
     Args:
         inputs: The whole training set, as a tensor or a tuple or dict of them.
         targets: Its class indices.
+        draws: Sets of noisy weights to try.
         batch_size: Samples that each draw is tried on.
+        seed: Fixes the noise and the samples. The global generators are left alone.
+        centered_on_other_data: Accepts a prior that centering made, from a batch that is not among `inputs`.
 
     The other arguments are those of `pac_bayes_penalty`.
     """
-    checked(spread=spread, epsilon=epsilon, draws=draws, batch_size=batch_size)
+    options = checked(spread=spread, epsilon=epsilon, draws=draws, batch_size=batch_size)
+    spread, epsilon, draws, batch_size = options.values()
+    seed, prior = check_integer("seed", seed), checked_prior(prior)
+    check_choice("centered_on_other_data", centered_on_other_data, (True, False))
     model, data = unwrapped(model), Batch.of(model, inputs, targets)
     if targets.ndim != 1 or targets.is_floating_point() or not len(targets):
         raise ValueError(
@@ -91,14 +100,27 @@ def pac_bayes_bound(
     data.check_fits(data.samples or 0)
     with torch.no_grad():
         kl = _kl(model, prior, spread).item()
+    if not centered_on_other_data and (centered := centered_in(prior, model)):
+        raise ValueError(
+            f"Centering made the prior's {', '.join(centered)} from data, so no bound holds on that data. "
+            "Take the prior before centering, or center on held-out samples and pass "
+            "centered_on_other_data=True."
+        )
     _check_the_rest_is_unchanged(model, prior)
     refuse_batch_statistics(model)
-    error = _noisy_error(model, data, spread, int(draws), int(batch_size), seed)
+    error = _noisy_error(model, data, spread, draws, batch_size, seed)
     sampling_gap = math.sqrt(math.log(2 / epsilon) / (2 * draws))  # Hoeffding's inequality
     # Past 8 n the bound exceeds 1.
     lambdas = [2 ** (step / 2) for step in range(math.ceil(2 * math.log2(8 * len(targets))))]
     gap = min(_gap(kl, len(targets), lam, epsilon / (2 * len(lambdas))) for lam in lambdas)
     return Certificate(min(1.0, error + sampling_gap + gap), error, kl)
+
+
+def checked_prior(prior: object) -> dict[str, Tensor]:
+    """The tensors of a state dict."""
+    if not isinstance(prior, Mapping):
+        raise TypeError(f"prior must be a copy of model.state_dict(), not a {type(prior).__name__}.")
+    return {name: value for name, value in prior.items() if isinstance(value, Tensor)}
 
 
 def _gap(kl: Any, samples: int, lam: float, epsilon: float) -> Any:

@@ -15,17 +15,22 @@ Masks = Tensor | Mapping[str, Tensor] | None
 
 
 def as_selectors(layers: Layers) -> list[Selector]:
-    """A module instance, a dict or a number comes back as it is, for `matching` to refuse by name."""
+    """One selector or several, as a list. A module instance, a dict or a number is refused."""
     is_many = isinstance(layers, Iterable) and not isinstance(layers, str | Mapping | nn.Module)
-    return list(layers) if is_many else [layers]  # type: ignore[arg-type, list-item]
+    return [_checked(each, "layers") for each in (layers if is_many else [layers])]  # type: ignore[union-attr]
 
 
-def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
-    """The taps that `selector` picks. A name, glob or type also picks all that lies inside a match."""
+def _checked(selector: object, option: str) -> Selector:
     if isinstance(selector, nn.Module) or not (isinstance(selector, str) or callable(selector)):
         raise TypeError(
             f"{option} takes names, globs, module types or a function of (name, module), not {selector!r}."
         )
+    return selector
+
+
+def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
+    """The taps that `selector` picks. A name, glob or type also picks all that lies inside a match."""
+    _checked(selector, option)
     # A module's own name, such as "head[1]", is never read as a glob.
     found = [tap for tap in taps if any(name == selector for name, _ in tap.lineage)]
     found = found or [tap for tap in taps if _picks(selector, tap)]
