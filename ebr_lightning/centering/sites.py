@@ -58,7 +58,7 @@ def _possible_sites(plan: Plan) -> dict[Any, Verdict]:
         # A normalisation layer already decides where the hyperplanes lie.
         if not is_wanted or verdict.source.is_norm:
             continue
-        if obstacle := _obstacle(verdict):
+        if obstacle := obstacle_to_centering(verdict):
             left[verdict.name] = f"{verdict.name} {obstacle}"
         else:
             sites.setdefault(verdict.source.module, verdict)
@@ -75,7 +75,7 @@ def _possible_sites(plan: Plan) -> dict[Any, Verdict]:
     return sites
 
 
-def _obstacle(verdict: Verdict) -> str | None:
+def obstacle_to_centering(verdict: Verdict) -> str | None:
     module = verdict.source.module
     if verdict.reason is not None:
         return f"is left out, as {verdict.reason}"

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from ebr_lightning._core.checks import check_choice, check_format_version, check_number
+from ebr_lightning._core.checks import check_choice, check_count, check_format_version
 from ebr_lightning.monitors.history import TOTAL, History, Measurement
 from ebr_lightning.trainer.base import Callback
 
-FORMAT_VERSION = 1
+Logs = dict[str, float]
 
 
 class Monitor(Callback):
@@ -24,6 +24,7 @@ class Monitor(Callback):
     group: ClassVar[str]
     """Totals are logged as "<group>/<quantity>", and layers as "<group>_<quantity>/<layer>"."""
     default_interval: ClassVar[int]
+    format_version: ClassVar[int] = 1
 
     def __init__(
         self, every_n_steps: int | None, on: Literal["train", "validation"], validation_batches: int | None
@@ -33,13 +34,9 @@ class Monitor(Callback):
             ("every_n_steps", every_n_steps, "train"),
             ("validation_batches", validation_batches, "validation"),
         ):
-            if value is not None:
-                check_number(name, value)
-                if value % 1:
-                    raise ValueError(f"{name} must be a whole number, not {value}.")
-                if on != needs:
-                    raise ValueError(f"{name} applies to on={needs!r}. For both, add a second monitor.")
-        self.every_n_steps = every_n_steps or self.default_interval
+            if value is not None and check_count(name, value) and on != needs:
+                raise ValueError(f"{name} applies to on={needs!r}. For both, add a second monitor.")
+        self.every_n_steps = int(every_n_steps or self.default_interval)
         self.on, self.validation_batches = on, validation_batches
         self.history = History()
         self._step: int | None = None  # of the training batch being measured
@@ -65,11 +62,16 @@ class Monitor(Callback):
         return f"{type(self).__name__}[{self.on}]"  # Lightning reads this at every hook
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "group": self.group, "history": self.history.state_dict()}
+        return {
+            "format_version": self.format_version,
+            "group": self.group,
+            "history": self.history.state_dict(),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_format_version(type(self).__name__, state_dict.get("format_version"), FORMAT_VERSION)
+        check_format_version(type(self).__name__, state_dict.get("format_version"), self.format_version)
         self.history = History.from_state_dict(state_dict["history"])
+        self._interval_done = self.history.steps[-1] // self.every_n_steps if self.history.steps else None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         steps = self.history.steps
@@ -85,8 +87,7 @@ class Monitor(Callback):
     def on_train_batch_start(  # type: ignore[override]
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        # Not `step % n`: with several optimizers, a batch takes several steps.
-        if self.on == "train" and trainer.global_step // self.every_n_steps != self._interval_done:
+        if self.on == "train" and self._is_due(trainer.global_step):
             self._step = trainer.global_step
             self.start_batch(trainer, pl_module, batch)
 
@@ -116,14 +117,25 @@ class Monitor(Callback):
         if self.on == "validation" and not trainer.sanity_checking:
             self._publish(trainer, trainer.global_step, self.measure(trainer, pl_module))
 
+    def _is_due(self, step: int) -> bool:
+        # Not `step % n`: with several optimizers, a batch takes several steps.
+        return step // self.every_n_steps != self._interval_done
+
     def _publish(self, trainer: Trainer, step: int, measurement: Measurement) -> None:
         if not measurement:
             return
+        totals, layers = self._record(step, measurement, self.total_suffix(trainer))
+        # `self.log` would drop whatever falls between two of the Trainer's own logging steps.
+        for logger in trainer.loggers:
+            logger.log_metrics(totals | layers, step)
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in totals.items()})
+
+    def _record(self, step: int, measurement: Measurement, suffix: str = "") -> tuple[Logs, Logs]:
+        """Adds to the history. Returns the totals and the layers' values, by the names to log them under."""
         # A new Trainer's `validate` is at step 0, and is no part of the run before it.
         if not self.history.steps or step >= self.history.steps[-1]:
             self.history.append(step, measurement)
         group = self.group if self.on == "train" else f"val_{self.group}"
-        suffix = self.total_suffix(trainer)
         totals = {f"{group}/{quantity}{suffix}": values[TOTAL] for quantity, values in measurement.items()}
         layers = {
             f"{group}_{quantity}/{layer}": value
@@ -131,7 +143,4 @@ class Monitor(Callback):
             for layer, value in values.items()
             if layer != TOTAL
         }
-        # `self.log` would drop whatever falls between two of the Trainer's own logging steps.
-        for logger in trainer.loggers:
-            logger.log_metrics(totals | layers, step)
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in totals.items()})
+        return totals, layers

@@ -1,58 +1,38 @@
-"""The health of every hidden layer at one moment, as numbers, as a table and as a sentence."""
+"""The health of every hidden layer at one moment, as numbers, as a table and as findings."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-HEADINGS = {
+from ebr_lightning.monitors.findings import Finding, findings_in
+from ebr_lightning.monitors.layer import LayerHealth
+
+SHARES = {
     "one_sided": "one-sided",
     "dead": "dead",
     "dormant": "dormant",
     "saturated": "saturated",
     "under_threshold": "under threshold",
-    "evidence": "evidence",
 }
-
-# A fault is named beyond the first share in the whole model, or the second in one layer. Rules of thumb.
-_FAULTS = {
-    "one_sided": (0.1, 0.5, "neurons are one-sided, with all the data on one side of their hyperplane"),
-    "saturated": (0.25, 0.9, "bounded outputs are saturated, and so pass little gradient"),
-    "under_threshold": (0.5, 0.9, "neurons have less evidence than the threshold on one side"),
-    "dormant": (0.25, 0.5, "neurons are dormant, with almost no output"),
-}
-
-
-class LayerHealth(NamedTuple):
-    """Means over a layer's neurons. None where a quantity does not apply, as saturation to a ReLU."""
-
-    name: str
-    activation: str
-    neurons: int
-    rows: int
-    one_sided: float | None
-    dead: float
-    dormant: float
-    saturated: float | None
-    under_threshold: float
-    evidence: float
-    evidence_quantiles: tuple[float, float, float]
-    """At 10%, 50% and 90% of the neurons."""
+HEADINGS = SHARES | {"evidence": "evidence", "scale": "scale", "effective_rank": "rank"}
 
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Prints as a table with a verdict.
+    """Prints as a table, followed by the findings.
 
     Args:
         layers: In the order that they ran.
         threshold_fraction: The evidence that `under_threshold` is judged by.
         unseen: The modules that could not be watched, each with the reason.
+        loss: Of the measured training batch, if a monitor was given it.
     """
 
     layers: list[LayerHealth]
     threshold_fraction: float
     unseen: dict[str, str]
+    loss: float | None = None
 
     def total(self, quantity: str) -> float | None:
         """The mean over all neurons that `quantity`, a field of `LayerHealth`, applies to."""
@@ -61,27 +41,14 @@ class Diagnosis:
         return sum(getattr(layer, quantity) * layer.neurons for layer in layers) / neurons if layers else None
 
     @property
+    def findings(self) -> list[Finding]:
+        """What is wrong, in the order of the layers. Empty for a healthy model."""
+        return findings_in(self.layers)
+
+    @property
     def verdict(self) -> str:
-        """The gravest fault, in a sentence."""
-        for layer in self.layers:
-            if math.isnan(layer.evidence):
-                return (
-                    f"Layer {layer.name} is the first with NaN pre-activations: check its weights and inputs."
-                )
-        for layer in self.layers:
-            if layer.dead == 1:
-                return (
-                    f"Layer {layer.name} is dead: it outputs only zeros, so no signal or gradient passes it."
-                )
-        findings = [(1.0, "Nothing stands out: few neurons are one-sided, saturated or dormant.")]
-        for quantity, (model_limit, layer_limit, fault) in _FAULTS.items():
-            if (share := self.total(quantity)) is None:
-                continue
-            worst = max(self._having(quantity), key=lambda layer: getattr(layer, quantity))
-            worst_share = getattr(worst, quantity)
-            sentence = f"{share:.1%} of {fault}; the worst layer is {worst.name}, at {worst_share:.0%}."
-            findings.append((max(share / model_limit, worst_share / layer_limit), sentence))
-        return max(findings, key=lambda finding: finding[0])[1]
+        """The findings, in a sentence each."""
+        return " ".join(finding.summary for finding in self.findings) or "Nothing stands out."
 
     def table(self) -> list[list[str]]:
         """The headings, a row for each layer, and the totals."""
@@ -99,7 +66,8 @@ class Diagnosis:
             "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])])
             for row in rows
         ]
-        return "\n".join([*lines, "", *map(_printable, [*self.omissions(), self.verdict])])
+        advice = [line for finding in self.findings for line in finding.lines()] or [self.verdict]
+        return "\n".join([*lines, "", *map(_printable, [*self.omissions(), *advice])])
 
     def omissions(self, names: Iterable[str] | None = None) -> list[str]:
         return [f"Not measured: {name}, as {self.unseen[name]}." for name in names or self.unseen]
@@ -120,7 +88,7 @@ def shown(quantity: str, value: float | None) -> str:
         return "-"
     if math.isnan(value):
         return "NaN"
-    return f"{value:.4f}" if quantity == "evidence" else f"{value:.1%}"
+    return format(value, ".1%" if quantity in SHARES else ".4f" if quantity == "evidence" else ".3g")
 
 
 def _printable(text: str) -> str:

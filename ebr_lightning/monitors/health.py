@@ -1,15 +1,18 @@
-"""`HealthMonitor`: one-sided, dead, dormant and saturated neurons, layer by layer."""
+"""`HealthMonitor`: the health of each layer during training, in a Trainer or in a plain loop."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
 
-from ebr_lightning._core.isolation import uncompiled
+from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.isolation import uncompiled, unwrapped
 from ebr_lightning._core.patching import Patch, patched
-from ebr_lightning.monitors.base import Monitor
+from ebr_lightning.monitors.base import Logs, Monitor
 from ebr_lightning.monitors.diagnosis import HEADINGS, Diagnosis
 from ebr_lightning.monitors.history import TOTAL, Measurement
 from ebr_lightning.monitors.probe import Probe
@@ -21,16 +24,33 @@ from ebr_lightning.tracing.plan import NOT_LAYERS
 class HealthMonitor(Monitor):
     """Logs the health of every hidden layer, from the forward passes that the module runs anyway.
 
-    `history` holds the run so far, and `diagnosis` the latest measurement. See `Monitor` for the schedule.
+    `history` holds the run so far, and `diagnosis` the latest measurement. Outside Lightning, call
+    `watching` and `step`.
 
     Args:
+        every_n_steps: The interval in optimizer steps, starting with the first batch. By default 500.
+        on: "train", or "validation" to pool the batches of each validation in place of that.
+        validation_batches: How many batches of each validation loader to use. By default all.
         layers: Which layers to watch, as for `EBRCallback`.
         mask: Maps a batch to the rows that count, as for `EBRCallback`.
         threshold_fraction: The evidence, as a share of the rows, that "under_threshold" is judged by.
+        sync_ranks: Whether to pool the ranks of a distributed run, all of which must then have this monitor.
+
+    Example:
+        >>> import torch
+        >>> model, monitor = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), HealthMonitor(2)
+        >>> for x in torch.randn(3, 64, 4):
+        ...     with monitor.watching(model):
+        ...         loss = model(x).square().mean()
+        ...         loss.backward()
+        ...     logs = monitor.step(loss)
+        >>> monitor.history.steps, logs["health/loss"] == loss.item()
+        ([0, 2], True)
     """
 
     group = "health"
     default_interval = 500
+    format_version = 2
 
     def __init__(
         self,
@@ -41,20 +61,47 @@ class HealthMonitor(Monitor):
         layers: Layers | None = None,
         mask: Callable[[Any], Masks] | None = None,
         threshold_fraction: float = THRESHOLD_FRACTION,
+        sync_ranks: bool = True,
     ) -> None:
         super().__init__(every_n_steps, on, validation_batches)
-        Options(mask=mask, threshold_fraction=threshold_fraction)  # checks them
-        self.layers, self.mask, self.threshold_fraction = layers, mask, threshold_fraction
+        self.layers, self.mask, self.sync_ranks = layers, mask, bool(sync_ranks)
+        self.threshold_fraction = check_number("threshold_fraction", threshold_fraction)
+        # This checks the options that the penalty has too.
+        Options(layers=layers, mask=mask, threshold_fraction=threshold_fraction, sync_ranks=sync_ranks)
         self.diagnosis: Diagnosis | None = None
         self._probe: Probe | None = None
         self._patches: list[Patch] = []
+        self._loss: float | None = None
+        self._steps_taken = 0  # in a plain loop
+
+    def watching(self, model: nn.Module, batch: Any = None) -> contextlib.AbstractContextManager[None]:
+        """In a plain loop: a context for the forward and backward passes of a step. `batch` is for `mask`."""
+        if self.on != "train":
+            raise ValueError("on='validation' needs a Trainer. In a plain loop, call diagnose on that data.")
+        if not self._is_due(self._steps_taken):
+            return contextlib.nullcontext()
+        return self._probe_for(unwrapped(model)).watching(batch)
+
+    def step(self, loss: Tensor | float | None = None) -> Logs:
+        """In a plain loop: ends a step. Returns the values to log, which is nothing on most steps."""
+        step, self._steps_taken = self._steps_taken, self._steps_taken + 1
+        if self._probe is None or not self._is_due(step):
+            return {}
+        self._loss = loss.item() if isinstance(loss, Tensor) else loss
+        if not (measurement := self._measure(self._probe)):
+            return {}
+        self._interval_done = step // self.every_n_steps
+        totals, layers = self._record(step, measurement)
+        return totals | layers
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"diagnosis": self.diagnosis and self.diagnosis.state_dict()}
+        diagnosis = self.diagnosis and self.diagnosis.state_dict()
+        return super().state_dict() | {"diagnosis": diagnosis, "steps_taken": self._steps_taken}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self.diagnosis = state_dict["diagnosis"] and Diagnosis.from_state_dict(state_dict["diagnosis"])
+        self._steps_taken = state_dict.get("steps_taken", 0)
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         self.end_batch(trainer)  # the module may have skipped the last batch
@@ -73,7 +120,10 @@ class HealthMonitor(Monitor):
         self._patches = []
 
     def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
-        diagnosis = self._probe_for(pl_module).diagnosis()
+        return self._measure(self._probe_for(pl_module))
+
+    def _measure(self, probe: Probe) -> Measurement:
+        diagnosis, self._loss = probe.diagnosis(self._loss), None
         if diagnosis is None or not diagnosis.layers:
             return {}
         known = self.diagnosis.unseen if self.diagnosis else {}
@@ -82,13 +132,23 @@ class HealthMonitor(Monitor):
         ]:
             rank_zero_warn(" ".join(diagnosis.omissions(new)))
         self.diagnosis = diagnosis
-        measurement = {}
+        measurement = {} if diagnosis.loss is None else {"loss": {TOTAL: diagnosis.loss}}
         for quantity in HEADINGS:
             values = {TOTAL: diagnosis.total(quantity)}
             values |= {layer.name: getattr(layer, quantity) for layer in diagnosis.layers}
             if applicable := {name: value for name, value in values.items() if value is not None}:
                 measurement[quantity] = applicable
         return measurement
+
+    def on_train_batch_end(  # type: ignore[override]
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any
+    ) -> None:
+        if self._step is None:
+            return
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+        if isinstance(loss, Tensor):  # Lightning has divided it for accumulation.
+            self._loss = loss.mean().item() * trainer.accumulate_grad_batches
+        super().on_train_batch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         self.end_batch(trainer)
@@ -105,10 +165,12 @@ class HealthMonitor(Monitor):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_probe": None, "_patches": []}
 
-    def _probe_for(self, pl_module: LightningModule) -> Probe:
+    def _probe_for(self, model: nn.Module) -> Probe:
         # Built at first use: after configure_model, and after the strategy has wrapped the layers.
         if self._probe is None:
-            self._probe = Probe(pl_module, self.layers, self.mask, self.threshold_fraction, sync_ranks=True)
+            self._probe = Probe(model, self.layers, self.mask, self.threshold_fraction, self.sync_ranks)
+        elif self._probe.model is not model:
+            raise ValueError("This HealthMonitor is watching another model. Use one for each.")
         return self._probe
 
 

@@ -1,28 +1,23 @@
 """Measures the health of a model's hidden layers while someone else runs it."""
 
 import contextlib
-import json
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ebr_kernels import Squash, neuron_statistics
+from ebr_kernels import neuron_statistics
 from ebr_lightning._core.isolation import uncompiled
 from ebr_lightning._core.private import DisableTorchFunction, without_dispatch_modes
 from ebr_lightning.metrics import neurons
-from ebr_lightning.metrics.base import AdditiveMetric
-from ebr_lightning.monitors.diagnosis import Diagnosis, LayerHealth
-from ebr_lightning.options import Settings
+from ebr_lightning.monitors.diagnosis import Diagnosis
+from ebr_lightning.monitors.sample import sample_of
+from ebr_lightning.monitors.totals import Seen, Totals
 from ebr_lightning.tracing import Layers, Listener, Masks, Site, Tap, Tracer, Verdict, Watcher
 from ebr_lightning.tracing.masks import mask_holder, mask_obstacles, rows_of
 from ebr_lightning.tracing.plan import FEEDS_FROZEN, GATE, NOT_LAYERS, OUTPUT
 from ebr_lightning.tracing.watcher import Activate
-
-# Counts the batches in which the model ran at all.
-_RAN = "ran"
 
 
 class Probe(Listener):
@@ -38,13 +33,11 @@ class Probe(Listener):
         threshold_fraction: float,
         sync_ranks: bool,
     ) -> None:
-        self._rule = Settings(threshold_fraction=threshold_fraction).rule(
-            bounded=False, radial=False, neurons=1
-        )
+        self.model, self._threshold_fraction = model, threshold_fraction
         self.tracer = Tracer(model, self, layers)
         self._mask = mask
         self._unseen = dict(self.tracer.unreachable)
-        self._totals = _Totals(sync_on_compute=sync_ranks)
+        self._totals = Totals(threshold_fraction, sync_ranks)
 
     @contextlib.contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
@@ -59,15 +52,16 @@ class Probe(Listener):
             self.tracer.set_masks(None)
             self.tracer.rewind()
 
-    def diagnosis(self) -> Diagnosis | None:
+    def diagnosis(self, loss: float | None = None) -> Diagnosis | None:
         """Uses up the sums. None if the model did not run. With `sync_ranks`, every rank must call this."""
-        self._totals.update({})
-        sums = self._totals.compute()
-        self._totals.reset()
-        if sums.pop(_RAN, None) is None:
+        if loss is not None:
+            self._totals.add_mean("loss", [loss])
+        layers, means = self._totals.take()
+        if "layers" not in means:
             return None
-        diagnosis = Diagnosis(self._summarize(sums), self._rule.threshold_fraction, dict(self._unseen))
-        if not sums:
+        loss = means["loss"][0] if "loss" in means else None
+        diagnosis = Diagnosis(layers, self._threshold_fraction, dict(self._unseen), loss)
+        if not means["layers"][0]:
             advice = (
                 "Found no hidden activation to measure. Name an output activation exactly in `layers` to "
                 "include it, or declare a custom one with register_activation."
@@ -83,13 +77,13 @@ class Probe(Listener):
             return activate(z), None
         must_wait = source is None and self.tracer.masks_differ
         mask = mask_holder(source, site.host).mask
-        before = z.detach().clone() if must_wait else _input_statistics(site, z, mask)
+        before = z.detach().clone() if must_wait else self._see(site, z, mask, is_input=True)
         y = output = activate(z)
         if site.kind.name == "topk":
             y = torch.zeros_like(z).scatter(site.axes[0], output[1], output[0].detach())  # type: ignore[arg-type]
         if not isinstance(y, Tensor) or y.shape != z.shape:
             return output, "its output has another shape than its input"
-        after = y.detach().clone() if must_wait else _statistics(site, y, mask, neurons.IDENTITY)
+        after = y.detach().clone() if must_wait else self._see(site, y, mask, is_input=False)
         return output, (must_wait, before, after)
 
     def _add_layers(self) -> None:
@@ -108,7 +102,7 @@ class Probe(Listener):
                 self._unseen[verdict.name] = call.kept
             elif call.kept is not None:
                 calls.append((verdict, call))
-        terms: dict[str, Tensor] = {}
+        seen = []
         obstacles = mask_obstacles([(verdict, call.shape) for verdict, call in calls])
         for (verdict, call), obstacle in zip(calls, obstacles, strict=True):
             site, (must_wait, before, after) = verdict.site, call.kept
@@ -117,77 +111,23 @@ class Probe(Listener):
                 continue
             if must_wait:
                 mask = mask_holder(verdict.source, site.host).mask
-                before, after = (
-                    _input_statistics(site, before, mask),
-                    _statistics(site, after, mask, neurons.IDENTITY),
-                )
-            sums = torch.stack([before, after])
-            # The key is all that another rank learns of a layer that it did not run.
-            key = json.dumps([verdict.name, site.kind.name, site.kind.bounded, site.kind.radial])
-            if (width := terms.get(key, self._totals.sums.get(key, sums)).shape[-1]) != site.width:
-                raise verdict.changed_width(width)
-            terms[key] = terms[key] + sums if key in terms else sums
+                before, after = self._see(site, before, mask, True), self._see(site, after, mask, False)
+            seen.append((verdict, before, after))
+        self._totals.add_layers(seen)
         if plan.sources or tape.calls:
-            terms[_RAN] = next(iter(terms.values()), torch.empty(0)).new_ones((), dtype=torch.int64)
-        self._totals.update(terms)
+            self._totals.add_mean("layers", [len(seen)])
 
-    def _summarize(self, sums: dict[str, Tensor]) -> list[LayerHealth]:
-        """Layers that are alike go through the formulas together, so that depth costs little."""
-        described = {key: json.loads(key) for key in sums}
-        uses = Counter(name for name, *_ in described.values())
-        groups: dict[tuple, list[str]] = {}
-        for key, (_, _, bounded, radial) in described.items():
-            groups.setdefault((sums[key].shape[-1], bounded, radial), []).append(key)
-        found = {}
-        for (width, bounded, radial), keys in groups.items():
-            inputs, outputs = torch.stack([sums[key].cpu() for key in keys], 2)
-            evidence = neurons.evidence(inputs, radial)
-            per_neuron = (
-                None if radial else neurons.one_sided(inputs),
-                neurons.dead(outputs),
-                neurons.dormant(outputs, neurons.DORMANCY_THRESHOLD),
-                neurons.saturation(inputs) if bounded and not radial else None,
-                neurons.under(evidence, self._rule.threshold_fraction),
-                evidence,
-            )
-            means = [[None] * len(keys) if each is None else each.mean(1).tolist() for each in per_neuron]
-            quantiles = evidence.quantile(evidence.new_tensor([0.1, 0.5, 0.9]), 1).T.tolist()
-            for key, rows, spread, *values in zip(
-                keys, inputs[2, :, 0].tolist(), quantiles, *means, strict=True
-            ):
-                name, activation, *_ = described[key]
-                name = name if uses[name] == 1 else f"{name} ({activation})"
-                if rows:  # else all were masked
-                    found[key] = LayerHealth._make(
-                        [name, activation, width, int(rows), *values, tuple(spread)]
-                    )
-        return [found[key] for key in sums if key in found]
-
-
-class _Totals(AdditiveMetric):
-    def update(self, terms: dict[str, Tensor]) -> None:
-        self.accumulate(terms)
-
-    def compute(self) -> dict[str, Tensor]:
-        return dict(self.sums)
+    def _see(self, site: Site, x: Tensor, mask: Tensor | None, is_input: bool) -> Seen:
+        # A bounded activation's evidence is its output, scaled to [-1, 1].
+        squash = site.kind.squash if is_input else neurons.IDENTITY
+        limit = neurons.SATURATION_THRESHOLD if is_input and site.kind.bounded else None
+        # Selective checkpointing would store these results, and replay them in place of the model's own.
+        with DisableTorchFunction(), without_dispatch_modes():
+            x, neuron_dim, rows = rows_of(x.detach(), site.axes, mask)  # type: ignore[arg-type]
+            sample = sample_of(x, neuron_dim, rows, is_input) if self._totals.wants_rows else None
+            return Seen(neuron_statistics(x, neuron_dim, squash, limit, rows), sample)
 
 
 def _is_worth_naming(verdict: Verdict) -> bool:
     """No one takes a model's last output for a hidden layer, but another head or a gate may pass for one."""
     return verdict.reason not in NOT_LAYERS or (verdict.reason in (OUTPUT, GATE) and verdict.precedes_weights)
-
-
-def _input_statistics(site: Site, z: Tensor, mask: Tensor | None) -> Tensor:
-    # A bounded activation's evidence is its output, scaled to [-1, 1].
-    return _statistics(
-        site, z, mask, site.kind.squash, neurons.SATURATION_THRESHOLD if site.kind.bounded else None
-    )
-
-
-def _statistics(
-    site: Site, x: Tensor, mask: Tensor | None, squash: Squash, limit: float | None = None
-) -> Tensor:
-    # Selective checkpointing would store these results, and replay them in place of the model's own.
-    with DisableTorchFunction(), without_dispatch_modes():
-        x, neuron_dim, rows = rows_of(x.detach(), site.axes, mask)  # type: ignore[arg-type]
-        return neuron_statistics(x, neuron_dim, squash, limit, rows)

@@ -11,12 +11,12 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
-from ebr_lightning._core.checks import check_count
+from ebr_lightning._core.checks import check_count, check_number
 from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.private import BatchNorm
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.probe import Probe
-from ebr_lightning.options import THRESHOLD_FRACTION
+from ebr_lightning.options import THRESHOLD_FRACTION, Options
 from ebr_lightning.report.write import write_report
 from ebr_lightning.tracing import Layers, Masks
 
@@ -33,7 +33,7 @@ def diagnose(
     report: str | os.PathLike | None = None,
     verbose: bool = True,
 ) -> Diagnosis:
-    """Runs `model` in eval mode, on this rank alone, and prints a table of its hidden layers with a verdict.
+    """Runs `model` in eval mode, on this rank alone, and prints a table of its hidden layers, and findings.
 
     The model and the random number generators are left as they were.
 
@@ -48,6 +48,12 @@ def diagnose(
         max_batches: None takes them all.
         report: Where to write the HTML page, if anywhere.
         verbose: Whether to print.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
+        >>> finding, = diagnose(model, [255 * torch.rand(64, 8)], verbose=False).findings
+        >>> finding.fault, finding.layers
+        ('unscaled_inputs', ('0',))
     """
     if isinstance(dataloader, Tensor | Mapping | torch.utils.data.TensorDataset):
         raise TypeError(
@@ -55,6 +61,8 @@ def diagnose(
         )
     if max_batches is not None:
         max_batches = check_count("max_batches", max_batches)
+    threshold_fraction = check_number("threshold_fraction", threshold_fraction)
+    Options(layers=layers, mask=mask, threshold_fraction=threshold_fraction)
     model = unwrapped(model)
     check_has_forward(model, "pass the network inside it")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device

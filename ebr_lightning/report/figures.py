@@ -8,16 +8,20 @@ from typing import Any
 import plotly.graph_objects as go
 
 from ebr_lightning.monitors import Diagnosis, History
-from ebr_lightning.monitors.diagnosis import HEADINGS
+from ebr_lightning.monitors.diagnosis import HEADINGS, shown
 
 RUN_COLOURS = ("#c2571a", "#1f6fb2", "#2e8b57", "#8a4fb5", "#6b7280")
 _FAULT = "#b42318"
 _FAULT_SCALE = ((0, "#f4f6f8"), (0.15, "#fde3b8"), (0.5, "#f08a4b"), (1, "#8f1710"))
 _GRID = "#e6e9ee"
+_LEGEND = {"orientation": "h", "y": 1, "yanchor": "bottom"}
 _LABEL_LENGTH = 28
 _MAX_LABELS = 25
 # Evidence is drawn on a log scale, which ends at this share of the threshold.
 _FLOOR = 0.01
+
+Line = tuple[str, str, History]
+"""A run's name, colour and history."""
 
 
 def share_map(history: History, quantity: str) -> go.Figure:
@@ -50,6 +54,33 @@ def share_bars(diagnosis: Diagnosis, quantity: str) -> go.Figure:
     )
     figure = _by_layer([bars], names, title=HEADINGS[quantity], range=[0, 1.02], tickformat=".0%")
     return figure.update_layout(bargap=0.25 if len(layers) <= 50 else 0)
+
+
+def scales(diagnosis: Diagnosis, colour: str) -> go.Figure:
+    names = [layer.name for layer in diagnosis.layers]
+    lines = [
+        go.Scatter(
+            x=[getattr(layer, field) or None for layer in diagnosis.layers],  # A log scale has no zero.
+            y=_texts(names),
+            name=title,
+            mode="lines+markers",
+            line={"color": shade, "width": 1.5},
+            marker={"size": 3 if len(names) > 50 else 7},
+            hovertemplate="%{y}: %{x:.3g}",
+        )
+        for field, title, shade in (("magnitude", "size", "#a8b0bd"), ("scale", "scale", colour))
+    ]
+    # The axis spans 0.1 to 10 at least, so that a level signal looks level.
+    powers = [math.log10(x) for line in lines for x in (*line.x, 0.1, 10) if x and math.isfinite(x)]
+    span = [min(powers) - 0.2, max(powers) + 0.2]
+    step = math.ceil((span[1] - span[0]) / 8)
+    figure = _by_layer(lines, names, type="log", range=span, dtick=step, exponentformat="power")
+    for at, layer in enumerate(diagnosis.layers):
+        if layer.scale is not None and not 0 < layer.scale < math.inf:
+            text = f"scale {shown('scale', layer.scale)}"
+            figure.add_annotation(x=0, xref="paper", y=at, text=text, showarrow=False, font_color=_FAULT)
+            break
+    return figure.update_layout(showlegend=True, legend=_LEGEND)
 
 
 def evidence_ranges(diagnosis: Diagnosis, colour: str) -> go.Figure:
@@ -91,12 +122,12 @@ def evidence_ranges(diagnosis: Diagnosis, colour: str) -> go.Figure:
     return figure.add_annotation(x=math.log10(threshold), y=1, yref="paper", **label)
 
 
-def curves(runs: Sequence[tuple[str, str, History]], quantity: str, title: str) -> go.Figure:
-    """The whole model's `quantity` over the steps, for each (name, colour, history)."""
+def curves(runs: Sequence[Line], quantity: str, title: str) -> go.Figure:
+    """The whole model's `quantity` over the steps."""
     lines = [
         go.Scatter(
             x=history.steps,
-            y=[value or None for value in history.series(quantity).tolist()],  # a log scale has no zero
+            y=history.series(quantity).tolist(),
             name=_text(name),
             mode="lines+markers" if len(history.steps) < 20 else "lines",
             line={"color": colour},
@@ -104,14 +135,15 @@ def curves(runs: Sequence[tuple[str, str, History]], quantity: str, title: str) 
         )
         for name, colour, history in runs
     ]
-    axis = {"title": title, "type": "log", "tickformat": ".3~g", "nticks": 3}
-    figure = _figure(lines, 280, {"title": "step"}, axis)
-    return figure.update_layout(
-        showlegend=len(runs) > 1, legend={"orientation": "h", "y": 1, "yanchor": "bottom"}
+    values = [value for line in lines for value in line.y if math.isfinite(value)]
+    is_log = min(values) > 0 and max(values) > 10 * min(values)
+    axis = {"title": title, "type": "log" if is_log else "linear", "tickformat": ".3~g", "nticks": 4}
+    return _figure(lines, 240, {"title": "step"}, axis).update_layout(
+        showlegend=len(runs) > 1, legend=_LEGEND
     )
 
 
-def _heat_map(history: History, quantity: str, values: Any, shown: str, bar: dict, **style: Any) -> go.Figure:
+def _heat_map(history: History, quantity: str, values: Any, hover: str, bar: dict, **style: Any) -> go.Figure:
     names = history.layers(quantity)
     cells = go.Heatmap(
         x=history.steps,
@@ -119,7 +151,7 @@ def _heat_map(history: History, quantity: str, values: Any, shown: str, bar: dic
         z=values,
         ygap=1 if len(names) <= 50 else 0,
         colorbar={"thickness": 10, "outlinewidth": 0, **bar},
-        hovertemplate=f"%{{y}}, step %{{x}}: {shown}<extra></extra>",
+        hovertemplate=f"%{{y}}, step %{{x}}: {hover}<extra></extra>",
         hoverongaps=False,
         **style,
     )

@@ -1,17 +1,18 @@
 """Lays the runs out side by side, as one HTML page."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 
 import plotly.graph_objects as go
 import torch
 from plotly.offline import get_plotlyjs
 
-from ebr_lightning.monitors import Diagnosis
-from ebr_lightning.monitors.diagnosis import HEADINGS, shown
+from ebr_lightning.monitors import Diagnosis, Finding, History
+from ebr_lightning.monitors.diagnosis import SHARES, shown
 from ebr_lightning.report import figures
-from ebr_lightning.report.write import Run
+from ebr_lightning.report.runs import Run
 
 _STYLE = """
 body { margin: 0 auto; max-width: max(1120px, 720px * var(--runs)); padding: 8px 24px 48px;
@@ -24,7 +25,12 @@ h3, p { overflow-wrap: anywhere; }
 .row { display: grid; gap: 16px; margin-bottom: 16px;
        grid-template-columns: repeat(auto-fit, minmax(min(var(--least), 100%), 1fr)); }
 .card { min-width: 0; padding: 14px 16px; background: #fff; border: 1px solid #dfe3e9; border-radius: 8px; }
-.verdict { min-height: 2.9em; margin: 0 0 10px; font-size: 17px; }
+.card > .note:last-child { margin: 0; }
+.finding { margin: 4px 0 14px; padding: 2px 12px; border-left: 4px solid #b42318; }
+.finding.none { border-color: #2e8b57; }
+.finding p { margin: 0 0 4px; }
+.verdict { font-size: 18px; font-weight: 600; }
+pre { margin: 6px 0 0; padding: 8px 10px; background: #f4f6f8; border-radius: 4px; white-space: pre-wrap; }
 dl { display: flex; flex-wrap: wrap; gap: 6px 26px; margin: 0; }
 dt { color: #566173; font-size: 13px; }
 dd { margin: 0; font-size: 22px; font-weight: 600; }
@@ -36,7 +42,7 @@ th { position: sticky; top: 0; background: #fff; color: #566173; font-weight: 60
 tr:last-child td { font-weight: 600; }
 """
 
-_SHARES = {
+_SHARE_CHARTS = {
     "one_sided": ("One-sided neurons", "Neurons whose pre-activation had the same sign for all the data."),
     "saturated": ("Saturated neurons", "Outputs of bounded activations beyond 90% of their range."),
 }
@@ -56,19 +62,28 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _sections(runs: Sequence[Run]) -> Iterator[str]:
-    yield _side_by_side(runs, [_summary(run.diagnosis) if run.diagnosis else None for run in runs])
-    for quantity, (title, note) in _SHARES.items():
-        yield _section(title, note, _side_by_side(runs, [_share_chart(run, quantity) for run in runs]))
-    charts = [
-        _chart(figures.evidence_ranges(run.diagnosis, _colour(index))) if run.diagnosis else None
-        for index, run in enumerate(runs)
-    ]
+    def each_run(content: Callable[[Run, Diagnosis, str], str], least_width: int = 440) -> str:
+        """`content` is given each run that has a diagnosis, with that and its colour."""
+        cards = [
+            content(run, run.diagnosis, _colour(at)) if run.diagnosis else None for at, run in enumerate(runs)
+        ]
+        return _side_by_side(runs, cards, least_width)
+
+    yield each_run(lambda run, diagnosis, _: _summary(diagnosis))
+    yield _section("Loss", "Of each measured batch, with any penalty.", _loss_curves(runs))
+    note = (
+        "At the latest measurement. Scale is how much a pre-activation varies between samples, and size also "
+        "counts its offset. Both should stay level with depth."
+    )
+    yield _section("Scale by layer", note, each_run(_scale_chart))
+    for quantity, (title, note) in _SHARE_CHARTS.items():
+        yield _section(title, note, each_run(functools.partial(_share_chart, quantity)))
     note = "At the latest measurement. A dot is a layer's median neuron, and its bar spans the middle 80%."
-    yield _section("Evidence against the threshold", note, _side_by_side(runs, charts))
+    yield _section("Evidence against the threshold", note, each_run(_evidence_chart))
     note = "How strongly the predictions respond to the weights: the whole model, then each layer's trace."
     yield _section("Fisher information", note, _fisher_curves(runs) + _fisher_maps(runs))
-    tables = [_table(run.diagnosis) if run.diagnosis else None for run in runs]
-    yield _section("Layers", "At the latest measurement.", _side_by_side(runs, tables, least_width=960))
+    tables = each_run(lambda run, diagnosis, _: _table(diagnosis), least_width=960)
+    yield _section("Layers", "At the latest measurement.", tables)
 
 
 def _section(title: str, note: str, content: str) -> str:
@@ -81,7 +96,7 @@ def _side_by_side(runs: Sequence[Run], contents: Sequence[str | None], least_wid
     cards = []
     for index, (run, content) in enumerate(zip(runs, contents, strict=True)):
         title = run.name and f'<h3 style="color: {_colour(index)}">{escape(run.name)}</h3>'
-        content = content or '<p class="note">Not measured in this run.</p>'
+        content = content or _note("Not measured in this run.")
         cards.append(title + content)
     return _row(cards, least_width)
 
@@ -92,34 +107,86 @@ def _row(cards: Sequence[str], least_width: int) -> str:
     return content and f'<div class="row" style="--least: {least_width}px">{content}</div>'
 
 
+def _note(text: str) -> str:
+    return f'<p class="note">{escape(text)}</p>'
+
+
 def _summary(diagnosis: Diagnosis) -> str:
+    findings = "".join(map(_finding, diagnosis.findings))
+    findings = findings or f'<div class="finding none"><p class="verdict">{diagnosis.verdict}</p></div>'
     totals = "".join(
         f"<div><dt>{heading}</dt><dd>{shown(quantity, total)}</dd></div>"
-        for quantity, heading in HEADINGS.items()
-        if quantity != "evidence" and (total := diagnosis.total(quantity)) is not None
+        for quantity, heading in SHARES.items()
+        if (total := diagnosis.total(quantity)) is not None
     )
-    omissions = "".join(f'<p class="note">{escape(line)}</p>' for line in diagnosis.omissions())
-    return f'<p class="verdict">{escape(diagnosis.verdict)}</p>{omissions}<dl>{totals}</dl>'
+    return f"{findings}{''.join(map(_note, diagnosis.omissions()))}<dl>{totals}</dl>"
 
 
-def _share_chart(run: Run, quantity: str) -> str | None:
-    if run.health is not None and quantity in run.health and len(run.health.steps) > 1:
-        return _chart(figures.share_map(run.health, quantity))
-    if run.diagnosis is not None and run.diagnosis.total(quantity) is not None:
-        return _chart(figures.share_bars(run.diagnosis, quantity))
-    return None
+def _finding(finding: Finding) -> str:
+    code = f"<pre>{escape(finding.code)}</pre>" if finding.code else ""
+    return (
+        f'<div class="finding"><p class="verdict">{escape(finding.summary)}</p>'
+        f"<p><strong>Likely cause.</strong> {escape(finding.cause)}</p>"
+        f"<p><strong>Change.</strong> {escape(finding.change)}</p>{code}</div>"
+    )
+
+
+def _loss_curves(runs: Sequence[Run]) -> str:
+    if lines := _lines(runs, [run.health for run in runs], "loss"):
+        return _row([_curves(lines, "loss", "loss")], least_width=280)
+    why = "No loss was recorded: it takes a HealthMonitor on training steps that return their loss."
+    return _row([_note(why)], least_width=280) if any(run.diagnosis for run in runs) else ""
+
+
+def _scale_chart(run: Run, diagnosis: Diagnosis, colour: str) -> str:
+    if diagnosis.total("scale") is None:
+        return _note("Not measured: the checkpoint is from a release that did not record scales.")
+    if not any(0 < (layer.magnitude or 0) < math.inf for layer in diagnosis.layers):
+        return _note("Every layer's pre-activations are zero, infinite or NaN.")
+    return _chart(figures.scales(diagnosis, colour))
+
+
+def _share_chart(quantity: str, run: Run, diagnosis: Diagnosis, colour: str) -> str:
+    shares = [getattr(layer, quantity) for layer in diagnosis.layers]
+    if diagnosis.total(quantity) is None:
+        return _note("This applies to none of the model's activations.")
+    history = run.health if run.health and quantity in run.health and len(run.health.steps) > 1 else None
+    values = history.by_layer(quantity) if history else torch.tensor([s for s in shares if s is not None])
+    if not (values > 0).any():
+        when = "at any measurement" if history else "in any layer"
+        return _note(
+            "There are none where the values are not NaN." if values.isnan().any() else f"None {when}."
+        )
+    return _chart(
+        figures.share_map(history, quantity) if history else figures.share_bars(diagnosis, quantity)
+    )
+
+
+def _evidence_chart(run: Run, diagnosis: Diagnosis, colour: str) -> str:
+    if all(math.isnan(layer.evidence) for layer in diagnosis.layers):
+        return _note("Every layer's evidence is NaN.")
+    return _chart(figures.evidence_ranges(diagnosis, colour))
+
+
+def _lines(runs: Sequence[Run], histories: Sequence[History | None], quantity: str) -> list[figures.Line]:
+    return [
+        (run.name, _colour(index), history)
+        for index, (run, history) in enumerate(zip(runs, histories, strict=True))
+        if history is not None and quantity in history
+    ]
+
+
+def _curves(lines: Sequence[figures.Line], quantity: str, title: str) -> str:
+    if not any(history.series(quantity).isfinite().any() for *_, history in lines):
+        return _note(f"The {title} is NaN or infinite at every measurement.")
+    return _chart(figures.curves(lines, quantity, title))
 
 
 def _fisher_curves(runs: Sequence[Run]) -> str:
     cards = []
     for quantity, title in _NORMS.items():
-        lines = [
-            (run.name, _colour(index), run.fisher)
-            for index, run in enumerate(runs)
-            if run.fisher is not None and quantity in run.fisher
-        ]
-        if lines:
-            cards.append(_chart(figures.curves(lines, quantity, title)))
+        if lines := _lines(runs, [run.fisher for run in runs], quantity):
+            cards.append(_curves(lines, quantity, title))
     return _row(cards, least_width=280)
 
 

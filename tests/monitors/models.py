@@ -1,5 +1,7 @@
 """Networks with sick neurons, and their health worked out by hand."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,9 @@ from torch import nn
 from ebr_lightning.options import THRESHOLD_FRACTION
 from tests.metrics.cases import dormant, evidence_of, one_sided
 from tests.trainer.harness import Net
+
+RELEASED = Path(__file__).parents[1] / "data/monitors_0.1.0.ckpt"
+"""Four steps of a network with a dead layer, under both monitors of release 0.1.0."""
 
 
 class SickNet(Net):

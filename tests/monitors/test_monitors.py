@@ -2,6 +2,7 @@ import csv
 import pickle
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
@@ -10,11 +11,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.data import DataLoader
+from torchmetrics import Metric
 
 from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor
 from ebr_lightning.metrics.functional import fisher_information
 from ebr_lightning.monitors import History, history
-from tests.monitors.models import SickNet, assert_health, health
+from tests.monitors.models import RELEASED, SickNet, assert_health, health
 from tests.trainer.harness import (
     Steps,
     assert_same_weights,
@@ -146,6 +149,7 @@ def test_real_loggers_get_every_measurement(tmp_path):
             [0, 3, 6],
             monitors[0].history.series("saturated", "blocks.1.second"),
         ),
+        ("health/effective_rank", [0, 3, 6], monitors[0].history.series("effective_rank")),
         ("fisher_trace/head", [0, 3, 6], monitors[1].history.series("trace", "head")),
         ("val_health/evidence", [4, 8], monitors[2].history.series("evidence")),
     ]:
@@ -166,12 +170,69 @@ def test_history_survives_resuming(tmp_path):
     for resumed, expected in zip(after, whole, strict=True):
         assert resumed.history.steps == [0, 3, 6]
         torch.testing.assert_close(*(each.history.state_dict()["values"] for each in (resumed, expected)))
-        with pytest.raises(ValueError, match="format version 2"):
-            resumed.load_state_dict(resumed.state_dict() | {"format_version": 2})
+        with pytest.raises(ValueError, match="format version 3"):
+            resumed.load_state_dict(resumed.state_dict() | {"format_version": 3})
     assert pickle.loads(pickle.dumps(after[0])).diagnosis == whole[0].diagnosis
 
     make_trainer(callbacks=after, max_epochs=1, **options).fit(SickNet(), loader())
     assert after[0].history.steps == [0]
+
+
+def test_a_run_of_release_0_1_resumes():
+    class Released(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 2))
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return self(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    health, fisher = HealthMonitor(2), FisherMonitor(2)
+    trainer = make_trainer(callbacks=[health, fisher], max_epochs=2)
+    trainer.fit(Released(), DataLoader(torch.randn(64, 4), 16), ckpt_path=RELEASED, weights_only=True)
+    assert health.history.steps == fisher.history.steps == [0, 2, 4, 6]
+    assert health.history.series("evidence")[:2].tolist() == pytest.approx([0.0394, 0.0450], abs=1e-4)
+    assert health.history.series("scale").isnan().tolist() == [True, True, False, False]
+    assert fisher.history.series("trace").min() > 0
+
+
+def test_numpy_options_leave_a_checkpoint_that_loads(tmp_path):
+    monitor = HealthMonitor(np.int64(2), threshold_fraction=np.float64(0.02), sync_ranks=np.True_)
+    trainer = make_trainer(callbacks=[monitor], limit_val_batches=0)
+    trainer.fit(SickNet(), loader())
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    state = torch.load(tmp_path / "last.ckpt", weights_only=True)["callbacks"][monitor.state_key]
+    assert state["diagnosis"]["threshold_fraction"] == 0.02
+
+
+def test_options_come_from_yaml():
+    parser = pytest.importorskip("jsonargparse").ArgumentParser(exit_on_error=False)
+    parser.add_argument("--callback", type=pl.Callback)
+    parser.add_argument("--metric", type=Metric)
+    options = "{'on': validation, validation_batches: 2, layers: [blocks.0], sync_ranks: false}"
+    made = parser.instantiate(
+        parser.parse_string(
+            f"callback: {{class_path: ebr_lightning.HealthMonitor, init_args: {options}}}\n"
+            "metric: {class_path: ebr_lightning.metrics.Saturation, init_args: {neuron_dim: 1}}"
+        )
+    )
+    fit(SickNet(), made.callback)
+    assert [(layer.name, layer.rows) for layer in made.callback.diagnosis.layers] == [
+        ("blocks.0.first", 32),
+        ("blocks.0.second", 32),
+    ]
+    assert made.metric.neuron_dim == 1
+
+
+def test_the_loss_is_that_of_the_batch_whatever_the_accumulation():
+    fit(SickNet(), monitor := HealthMonitor(), accumulate_grad_batches=2)
+    assert monitor.history.series("loss").item() == pytest.approx(SickNet().loss(next(iter(loader()))).item())
 
 
 def test_history_is_bounded_even_and_current(monkeypatch):

@@ -1,5 +1,4 @@
 import base64
-import copy
 import json
 import math
 import re
@@ -10,89 +9,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from ebr_lightning import FisherMonitor, HealthMonitor, diagnose, write_report
-from tests.monitors.models import SickNet, assert_health, health, mlp
-from tests.trainer.harness import assert_untouched, dataset, loader, make_trainer
-
-
-def test_diagnose_prints_every_layer_and_leaves_no_mark(capsys):
-    model = SickNet()
-    model.head = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), model.head)
-    model.blocks[0].eval()
-    state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    modes = [module.training for module in model.modules()]
-    diagnosis = diagnose(model, DataLoader(dataset(), batch_size=11, shuffle=True))
-    assert_health(diagnosis, model.expected(dataset().tensors[0]))
-    printed = capsys.readouterr().out.splitlines()
-    assert printed[1].split()[:5] == [
-        "blocks.0.first",
-        "relu",
-        "6",
-        "56",
-        f"{diagnosis.layers[0].one_sided:.1%}",
-    ]
-    assert printed[-1] == diagnosis.verdict
-    assert_untouched(model)
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert torch.equal(torch.get_rng_state(), random)
-    assert modes == [module.training for module in model.modules()]
-    assert model.head[0].track_running_stats
-
-
-def test_channels_in_place_activations_and_a_new_batch_norm():
-    layers = [nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Conv2d(4, 5, 1), nn.Sigmoid()]
-    model, x = nn.Sequential(*layers, nn.Conv2d(5, 1, 1), nn.Sigmoid()), torch.randn(3, 2, 6, 6) + 9
-    diagnosis = diagnose(model, [x])
-    first, second = (model[:end](x).movedim(1, -1).flatten(0, 2).detach() for end in (2, 4))
-    sigmoid = health(second, second.sigmoid(), scaled=2 * second.sigmoid() - 1)
-    assert_health(diagnosis, {"1": health(first, first.relu()), "3": sigmoid})
-    assert [layer.name for layer in diagnose(model, [x], layers="6").layers] == ["5"]
-
-
-def test_a_stock_transformer_with_padding_and_a_dict_batch():
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
-    batch = {"src": torch.randn(4, 5, 8), "src_key_padding_mask": torch.arange(5) > torch.arange(4)[:, None]}
-    diagnosis = diagnose(model, [batch], mask=lambda batch: ~batch["src_key_padding_mask"])
-    assert [layer[:4] for layer in diagnosis.layers] == [
-        (f"layers.{i}.linear1", "relu", 16, 10) for i in (0, 1)
-    ]
-
-
-def test_a_frozen_model_keeps_its_last_hidden_layer():
-    model = nn.Sequential(mlp(nn.ReLU())[:2], mlp()).requires_grad_(False)
-    assert [layer.name for layer in diagnose(model, [torch.randn(9, 8)]).layers] == ["0.0"]
-
-
-@pytest.mark.parametrize(
-    ("activation", "scale", "bias", "verdict"),
-    [
-        (nn.ReLU, 1, 0, "Nothing stands out"),
-        (nn.ReLU, 1, -50, "Layer 0 is dead"),
-        (nn.ReLU, 1, math.nan, "Layer 0 is the first with NaN"),
-        (nn.Tanh, 1, 50, "100.0% of neurons are one-sided.*the worst layer is 0"),
-        (nn.Tanh, 50, 0, r"9\d.\d% of bounded outputs are saturated"),
-        (nn.Tanh, 0.001, 0, "100.0% of neurons have less evidence"),
-    ],
-)
-def test_the_verdict_names_the_fault(activation, scale, bias, verdict):
-    model = mlp(activation())
-    model[0].weight.data *= scale
-    model[0].bias.data.fill_(bias)
-    assert re.match(verdict, diagnose(model, [torch.randn(200, 8)]).verdict)
-
-
-def test_what_cannot_be_measured_is_named():
-    assert "Not measured: 3, as" in str(diagnose(mlp(nn.ReLU(), nn.Softshrink()), [torch.randn(9, 8)]))
-    for model, batches, message in [
-        (mlp(nn.ReLU()), [], "dataloader is empty"),
-        (mlp(nn.ReLU()), torch.ones(3, 8), "Pass a DataLoader"),
-        (nn.LSTM(8, 8), [torch.ones(3, 8)], "no hidden activation(.|\n)*fused PyTorch op"),
-        (nn.ModuleList([mlp()]), [torch.ones(3, 8)], "no forward method"),
-    ]:
-        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
-            diagnose(model, batches)
+from tests.monitors.models import RELEASED, SickNet, mlp
+from tests.trainer.harness import loader, make_trainer
 
 
 class Page(HTMLParser):
@@ -124,13 +44,24 @@ def test_two_runs_side_by_side_from_monitors_and_from_a_checkpoint(tmp_path):
         write_report(tmp_path / "new/report.html", {"live": monitors, "saved": tmp_path / "run.ckpt"})
     )
     kinds = [" ".join(trace["type"] for trace in chart) for chart in page.charts]
-    assert kinds == ["heatmap"] * 4 + ["scatter"] * 2 + ["scatter scatter"] * 3 + ["heatmap"] * 2
-    assert page.charts[0] == page.charts[1]
-    (cells,) = page.charts[2]
+    assert kinds == [
+        *["scatter scatter"] * 3,
+        *["heatmap"] * 4,
+        *["scatter"] * 2,
+        *["scatter scatter"] * 3,
+        *["heatmap"] * 2,
+    ]
+    loss, live_scales, saved_scales, *charts = page.charts
+    assert loss[1]["y"] == monitors[0].history.series("loss").tolist()
+    assert (
+        live_scales[1]["x"] == saved_scales[1]["x"] == [layer.scale for layer in monitors[0].diagnosis.layers]
+    )
+    assert charts[0] == charts[1]
+    (cells,) = charts[2]
     assert (cells["x"], cells["y"]) == ([0, 2, 4, 6], ["blocks.0.second", "blocks.1.second"])
     drawn = np.frombuffer(base64.b64decode(cells["z"]["bdata"]), cells["z"]["dtype"])
     assert drawn[4:].tolist() == monitors[0].history.series("saturated", "blocks.1.second").tolist()
-    assert page.charts[6][1]["y"] == monitors[1].history.series("trace").tolist()
+    assert charts[6][1]["y"] == monitors[1].history.series("trace").tolist()
     assert page.text.count(monitors[0].diagnosis.verdict) == 2
 
 
@@ -141,7 +72,7 @@ def test_names_stay_text(tmp_path, capsys):
         OrderedDict([(name, nn.Linear(8, 8)), ("act", nn.ReLU()), ("head", nn.Linear(8, 1))])
     )
     model[0].bias.data.fill_(-50)
-    diagnosis = diagnose(model, [torch.randn(9, 8)], report=tmp_path / "one.html")
+    diagnosis = diagnose(model, [torch.randn(99, 8)], report=tmp_path / "one.html")
     assert "\x1b" not in capsys.readouterr().out
     for page in (Page(tmp_path / "one.html"), Page(write_report(tmp_path / "two.html", {name: diagnosis}))):
         assert "b" not in page.tags
@@ -162,3 +93,57 @@ def test_a_report_of_nothing_is_refused_and_overwrites_nothing(tmp_path):
         with pytest.raises((ValueError, TypeError), match=message):
             write_report(path, runs)
     assert path.read_text() == "earlier"
+
+
+def test_the_findings_come_first_and_a_blank_plot_says_why(tmp_path):
+    pytest.importorskip("plotly")
+    diagnosis = diagnose(mlp(nn.ReLU()), [torch.full((20, 8), math.nan)], report=tmp_path / "nan.html")
+    page, (finding,) = Page(tmp_path / "nan.html"), diagnosis.findings
+    assert page.text.index(finding.summary) < page.text.index(finding.code) < page.text.index("Loss")
+    assert not page.charts
+    for why in ("No loss was recorded", "zero, infinite or NaN", "applies to none", "evidence is NaN"):
+        assert why in " ".join(page.text)
+    diagnose(mlp(nn.Tanh()), [torch.randn(200, 8)], report=tmp_path / "sound.html")
+    assert "None in any layer." in Page(tmp_path / "sound.html").text
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: path.write_bytes(RELEASED.read_bytes()[:3000]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: path.write_text("epoch,loss"), "not a PyTorch checkpoint"),
+        (lambda path: torch.save(torch.ones(3), path), "holds no measurement"),
+        (lambda path: torch.save({"callbacks": [1]}, path), "holds no measurement"),
+        (lambda path: torch.save(mlp(), path), "safe_globals"),
+        (lambda path: torch.save({"group": "health", "format_version": 2}, path), "cannot be read"),
+        (lambda path: torch.save({"group": "health", "format_version": 9}, path), "format version 9"),
+    ],
+)
+def test_a_bad_checkpoint_is_named(write, message, tmp_path):
+    write(tmp_path / "bad.ckpt")
+    with pytest.raises(ValueError, match=f"bad.ckpt.*{message}"):
+        write_report(tmp_path / "report.html", tmp_path / "bad.ckpt")
+
+
+def test_a_checkpoint_is_never_overwritten(tmp_path):
+    (path := tmp_path / "run.ckpt").write_bytes(RELEASED.read_bytes())
+    (tmp_path / "link.html").hardlink_to(path)
+    for target in (path, tmp_path / "link.html", tmp_path / "new/../run.ckpt"):
+        with pytest.raises(ValueError, match="another file"):
+            write_report(target, {"run": [str(path)]})
+    assert path.read_bytes() == RELEASED.read_bytes()
+
+
+def test_a_report_of_release_0_1_and_of_a_plain_loop(tmp_path):
+    pytest.importorskip("plotly")
+    model, monitor = mlp(nn.ReLU()), HealthMonitor(1)
+    for loss in (3.0, 2.0):
+        with monitor.watching(model):
+            model(torch.randn(64, 8))
+        monitor.step(loss)
+    torch.save({"model": model.state_dict(), "health": monitor.state_dict()}, tmp_path / "loop.pt")
+    page = Page(write_report(tmp_path / "report.html", {"old": RELEASED, "loop": tmp_path / "loop.pt"}))
+    assert [(line["name"], line["y"]) for line in page.charts[0]] == [("loop", [3, 2])]
+    assert "100% of the neurons of layer net.2 are dead or dormant." in page.text
+    assert "did not record scales" in " ".join(page.text)

@@ -1,0 +1,223 @@
+"""Reads the layers' health as faults, each with its likely cause and a cure.
+
+Sparse, partly dead and saturated layers are common in networks that work well, so a fault is named only
+where the signal is lost. `benchmarks.experiments.findings` checks the limits.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ebr_lightning.monitors import cures
+from ebr_lightning.monitors.cures import Cure
+from ebr_lightning.monitors.layer import LayerHealth
+
+Fault = Literal[
+    "nan", "unscaled_inputs", "duplicate", "exploding", "dead", "one_sided", "saturated", "vanishing",
+    "collapsed_rank",
+]  # fmt: skip
+
+# Fewer rows than this cannot show that a neuron never fires, or that a signal does not vary.
+ENOUGH_ROWS = 16
+# A layer of which this share is silent or saturated passes nearly nothing.
+_BLOCKED = 0.95
+
+
+class Finding(NamedTuple):
+    """One fault. Those that merely follow from it in later layers are not listed."""
+
+    fault: Fault
+    layers: tuple[str, ...]
+    """Those that it affects, from the one where it starts."""
+    summary: str
+    cause: str
+    change: str
+    code: str | None
+    """The change in Python, with `model`, its inputs `x`, the Trainer's `callbacks` and `diagnosis`."""
+
+    def lines(self) -> list[str]:
+        code = [f"      {line}" for line in (self.code or "").splitlines()]
+        return [self.summary, f"  Likely cause: {self.cause}", f"  Change: {self.change}", *code]
+
+
+class _Columns:
+    """Each field of `LayerHealth` as an array over the layers. NaN stands for None, and fails every test."""
+
+    def __init__(self, layers: Sequence[LayerHealth]) -> None:
+        self.layers, self.index = layers, np.arange(len(layers))
+        self.has_rows = self.rows >= ENOUGH_ROWS
+
+    def __getattr__(self, field: str) -> np.ndarray:
+        setattr(self, field, np.array([getattr(layer, field) for layer in self.layers], dtype=float))
+        return getattr(self, field)
+
+    def overall(self, shares: np.ndarray) -> float:
+        """The share of all the model's neurons."""
+        return np.nansum(shares * self.neurons) / self.neurons.sum()
+
+
+class _Suspect(NamedTuple):
+    fault: Fault
+    places: np.ndarray
+    summary: str
+    cause: str
+    cure: Cure
+
+
+def findings_in(layers: Sequence[LayerHealth]) -> list[Finding]:
+    columns = _Columns(layers)
+    suspects = [suspect for rule in _RULES for suspect in rule(columns)] if layers else []
+    findings, explained_to = [], -1
+    # The sort is stable, so of two faults that start at one layer, the earlier rule gives the cause.
+    for fault, places, summary, cause, cure in sorted(suspects, key=lambda suspect: suspect.places[0]):
+        if places[0] > explained_to:
+            findings.append(Finding(fault, tuple(layers[at].name for at in places), summary, cause, *cure))
+        explained_to = max(explained_to, places[-1] + 1)
+    return findings
+
+
+def _where(c: _Columns, is_affected: np.ndarray) -> Iterator[tuple[np.ndarray, LayerHealth]]:
+    """The affected places and the first of their layers, unless there are none."""
+    if is_affected.any():
+        yield c.index[is_affected], c.layers[int(is_affected.argmax())]
+
+
+def _with_lead_up(c: _Columns, is_affected: np.ndarray, is_leading: np.ndarray) -> np.ndarray:
+    """Adds the unbroken run of leading layers before the first affected one, where a drift begins."""
+    first = is_affected.argmax()
+    start = max(c.index[:first][~is_leading[:first]], default=-1) + 1
+    return is_affected | ((c.index >= start) & (c.index < first))
+
+
+def _nan(c: _Columns) -> Iterator[_Suspect]:
+    for places, first in _where(c, np.isnan(c.evidence)):
+        summary = f"Pre-activations are NaN from layer {first.name}."
+        if first.gain == math.inf:
+            cause = "Its weights hold NaN or infinity, as after a step that diverged."
+            yield _Suspect("nan", places, summary, cause, cures.ROLL_BACK)
+        elif places[0] == 0:
+            yield _Suspect("nan", places, summary, "The inputs hold NaN or infinity.", cures.FILL_IN)
+        else:
+            cause = "An operation just before it overflows, divides by zero or takes the log of a negative."
+            yield _Suspect("nan", places, summary, cause, Cure("Keep that operation within its domain."))
+
+
+def _unscaled_inputs(c: _Columns) -> Iterator[_Suspect]:
+    """The first layer's weights are of a usual size, so the size of what they compute is due to the data."""
+    if not 0.05 < c.gain[0] < 3:
+        return
+    size, spread = (c.magnitude[0] - np.nan_to_num(c.bias[0])) / c.gain[0], c.scale[0] / c.gain[0]
+    name, is_large = c.layers[0].name, size > 15
+    if is_large or (spread < 2e-3 and c.has_rows[0]):
+        amount = f"are about {size:.3g} in size" if is_large else f"vary by only about {spread:.2g}"
+        summary = f"The inputs of layer {name} {amount}, where 1 is usual."
+        yield _Suspect(
+            "unscaled_inputs", c.index[:1], summary, "The data is not normalised.", cures.STANDARDISE
+        )
+
+
+def _duplicate(c: _Columns) -> Iterator[_Suspect]:
+    for places, first in _where(c, (c.duplicate > 0.4) & c.has_rows):
+        summary = f"{first.duplicate:.0%} of the neurons of layer {first.name} are copies of others."
+        cause = (
+            "Their weights were set to a constant, or copied. Copies that get equal gradients stay copies."
+        )
+        yield _Suspect("duplicate", places, summary, cause, cures.restart(c.layers, places[0]))
+
+
+def _exploding(c: _Columns) -> Iterator[_Suspect]:
+    # Large weights behind a normalisation, as T5 has, give large values that do not compound.
+    is_huge = c.magnitude > np.maximum(50, 6 * np.nan_to_num(c.gain, nan=50, posinf=0))
+    for places, first in _where(c, _with_lead_up(c, is_huge, c.magnitude > 5)):
+        peak, cure = places[c.magnitude[places].argmax()], cures.restart(c.layers, places[0])
+        summary = f"The signal explodes from layer {first.name} on, to a size of {c.magnitude[peak]:.3g}."
+        if (silent := (c.silent >= _BLOCKED) & c.has_rows).any():
+            summary = f"Layer {c.layers[int(silent.argmax())].name} is dead. {summary}"
+            cause = (
+                "The learning rate is too high: its steps blew the weights up and threw neurons off the data."
+            )
+            yield _Suspect("dead", places, summary, cause, cures.with_lower_rate(cure))
+        elif (first.gain or 0) > 2:
+            cause = f"{_weights_of(first)} They started too large, or the learning rate is too high."
+            yield _Suspect("exploding", places, summary, cause, cure)
+        else:
+            cause = "Each layer or residual branch adds to the signal, and no normalisation takes it back."
+            yield _Suspect("exploding", places, summary, cause, cure)
+
+
+def _dead(c: _Columns) -> Iterator[_Suspect]:
+    silent = np.fmax(c.silent, np.where(c.dormant >= 0.9, c.dormant, c.dead))
+    # A neuron that has not fired yet may only be rare, above all in a wide layer. So the others must have
+    # fired often enough to show that there was data to fire on.
+    is_sparse = c.firing * c.rows < np.where(c.neurons >= 512, 50, 8) * (1 - silent)
+    silent = np.where(is_sparse | ~c.has_rows | (c.magnitude == 0), 0, silent)
+    limit = 0.5 if c.overall(silent) > 0.6 else 0.8
+    for places, first in _where(c, silent >= limit):
+        summary = f"{silent[places[0]]:.0%} of the neurons of layer {first.name} are dead or dormant."
+        cause = _offset_cause(first)
+        cure = cures.restart(c.layers, places[0]) if (silent >= _BLOCKED).any() else cures.PENALTY
+        yield _Suspect("dead", places, summary, cause, cure)
+
+
+def _one_sided(c: _Columns) -> Iterator[_Suspect]:
+    # A ReLU that is always on, as after a residual branch that starts at zero, does harm only if most are.
+    is_harmful = (c.saturated > 0.5) | (c.overall(c.one_sided - c.silent) > 0.8)
+    for places, first in _where(c, (c.one_sided >= 0.9) & is_harmful & c.has_rows):
+        summary = f"{first.one_sided:.0%} of the neurons of layer {first.name} have all the data on one side."
+        yield _Suspect("one_sided", places, summary, _offset_cause(first), cures.restart(c.layers, places[0]))
+
+
+def _saturated(c: _Columns) -> Iterator[_Suspect]:
+    for places, first in _where(c, (c.saturated >= _BLOCKED) | (c.saturated > 0.7) & (c.gain > 5)):
+        summary = f"{first.saturated:.0%} of the outputs of layer {first.name} are saturated."
+        cause = _weights_of(first) if (first.gain or 0) > 2 else "What feeds it is too large."
+        yield _Suspect("saturated", places, summary, cause, cures.restart(c.layers, places[0]))
+
+
+def _vanishing(c: _Columns) -> Iterator[_Suspect]:
+    start = min(c.scale[0], 1)
+    is_tiny = (c.scale < max(1e-5, 1e-3 * start)) & c.has_rows
+    # If the last layer has a signal, then a skip connection or a normalisation has brought it back.
+    is_lost = np.logical_and.accumulate(is_tiny[::-1])[::-1]
+    is_fading = (c.scale < start / 2) & ~((c.silent >= _BLOCKED) | (c.saturated >= _BLOCKED))
+    for places, first in _where(c, _with_lead_up(c, is_lost, is_fading)):
+        summary = f"The signal vanishes from layer {first.name} on, to a scale of {c.scale[-1]:.2g}."
+        cause = f"Each layer passes on only a part of its input. {_weights_of(first)}".strip()
+        yield _Suspect("vanishing", places, summary, cause, cures.restart(c.layers, places[0]))
+
+
+def _low_rank(c: _Columns) -> Iterator[_Suspect]:
+    rank, offered = c.effective_rank, np.append(c.inputs[0], c.effective_rank[:-1])
+    # Training narrows the last layers down to the few directions that the task needs, but does so gradually.
+    is_abrupt = (rank < 4) & (offered > 5 * rank) & (c.scale > c.magnitude / 4)
+    is_total = (rank < 1.5) & (np.fmax.accumulate(offered) > 5 * rank) & (c.index > 0)
+    is_judged = (c.neurons >= 16) & c.has_rows & (c.index < c.index[-1])
+    for places, first in _where(c, (is_abrupt | is_total) & is_judged):
+        summary = f"Layer {first.name} has an effective rank of only {first.effective_rank:.1f}."
+        cause = "Its weights are of low rank, or many layers have drawn all samples into one direction."
+        yield _Suspect("collapsed_rank", places, summary, cause, cures.restart(c.layers, places[0]))
+
+
+def _weights_of(layer: LayerHealth) -> str:
+    return "" if layer.gain is None else f"Its weights are {layer.gain / 2**0.5:.2g} times He's initial size."
+
+
+def _offset_cause(layer: LayerHealth) -> str:
+    if layer.bias and layer.magnitude and layer.bias > layer.magnitude / 2:
+        return f"Its biases, of about {layer.bias:.2g}, outweigh its inputs."
+    return "Training has pushed its hyperplanes off the data, as a high learning rate or shifting data does."
+
+
+_RULES = [
+    _nan,
+    _unscaled_inputs,
+    _duplicate,
+    _exploding,
+    _dead,
+    _one_sided,
+    _saturated,
+    _vanishing,
+    _low_rank,
+]

@@ -1,0 +1,78 @@
+"""The benchmark's untrained networks on random data, and what a finding says."""
+
+import pytest
+import torch
+from torch import nn
+
+import ebr_lightning
+from benchmarks.experiments.findings_networks import BROKEN, HEALTHY, altered, filled, he, mlp
+from ebr_lightning import diagnose
+
+
+def each_of(networks):
+    chosen = [each for each in networks if not (each.trained_at or each.pretrained or each.held_out)]
+    return pytest.mark.parametrize("network", chosen, ids=lambda network: network.name)
+
+
+def follow_advice(model, x):
+    diagnosis = diagnose(model, [x], verbose=False)
+    names = {"model": model, "x": x, "diagnosis": diagnosis, "callbacks": [], "nn": nn, **vars(ebr_lightning)}
+    for finding in diagnosis.findings:
+        exec(finding.code, names)
+    return diagnosis.findings, names
+
+
+@each_of(HEALTHY)
+def test_a_healthy_network_has_no_finding(network):
+    diagnosis = diagnose(network.build(), [network.inputs(torch.randn(64, 196))], verbose=False)
+    assert (diagnosis.findings, diagnosis.verdict) == ([], "Nothing stands out.")
+
+
+@each_of(BROKEN)
+def test_the_fault_is_named_and_the_code_removes_it(network):
+    findings, names = follow_advice(network.build(), network.inputs(torch.randn(64, 196)))
+    assert [finding.fault for finding in findings] == [network.fault]
+    if names["callbacks"]:
+        assert isinstance(*names["callbacks"], ebr_lightning.EBRCallback)
+    else:
+        assert diagnose(names["model"], [names["x"]], verbose=False).findings == []
+
+
+@pytest.mark.parametrize("depth", [4, 12])
+def test_a_fault_starts_where_it_was_put_and_the_cure_spares_the_layers_before(depth):
+    model = altered(he(mlp(depth, 32)), bias=filled(-20), which=slice(2, 3))
+    earlier = [each.clone() for each in model[:4].parameters()]
+    (finding,), names = follow_advice(model, torch.randn(64, 196))
+    assert (finding.fault, finding.layers[0]) == ("dead", "4")
+    assert finding.cause == "Its biases, of about 20, outweigh its inputs."
+    torch.testing.assert_close(list(model[:4].parameters()), earlier, rtol=0, atol=0)
+    assert diagnose(model, [names["x"]], verbose=False).findings == []
+
+
+def test_layers_without_biases_get_a_cure_that_runs():
+    model, x = mlp(16, 32, bias=False), torch.randn(64, 196)
+    (finding,), _ = follow_advice(model, x)
+    assert finding.fault == "vanishing"
+    assert diagnose(model, [x], verbose=False).findings == []
+
+
+def test_faults_with_a_sound_layer_between_are_both_named(capsys):
+    model = he(mlp(6, 32))
+    model[0].weight.data[16:] = model[0].weight.data[:16]
+    model[8].bias.data[:] = -20
+    diagnosis = diagnose(model, [torch.randn(64, 196)])
+    assert [(each.fault, each.layers[0]) for each in diagnosis.findings] == [
+        ("duplicate", "0"),
+        ("dead", "8"),
+    ]
+    assert diagnosis.verdict == " ".join(each.summary for each in diagnosis.findings)
+    printed = capsys.readouterr().out
+    assert all(text in printed for each in diagnosis.findings for text in each[2:])
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16, 64])
+def test_rarely_firing_neurons_are_not_taken_for_dead(rows):
+    model = altered(mlp(1, 1024), bias=filled(-1.7))
+    diagnosis = diagnose(model, [torch.randn(rows, 196)], verbose=False)
+    assert diagnosis.total("dead") > 0.8
+    assert diagnosis.findings == []
