@@ -1,12 +1,14 @@
-"""What each monitor adds to a run at its default interval, with TensorBoard and CSV loggers.
+"""What each monitor adds to a run at its default interval, and how `diagnose` grows with depth.
 
-    python -m benchmarks.speed.monitors [--device cuda] [--rounds 40] [--out FOLDER]
+    python -m benchmarks.speed.monitors [--quick] [--device cuda] [--rounds 40] [--out FOLDER]
 
+The runs have TensorBoard and CSV loggers.
 Two whole runs differ by more than the monitors cost. So one run takes, in shuffled order, plain steps, steps
 on which a monitor waits and steps on which it measures; the overhead is one interval of those, over plain.
 """
 
 import argparse
+import functools
 import logging
 import random
 import tempfile
@@ -25,8 +27,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import Tensor, nn
 
 from benchmarks.harness.tables import publish
-from benchmarks.harness.timing import environment
-from ebr_lightning import FisherMonitor, HealthMonitor
+from benchmarks.harness.timing import environment, interleaved
+from ebr_lightning import FisherMonitor, HealthMonitor, diagnose
 
 MONITORS = (HealthMonitor, FisherMonitor)
 # A waiting step is weighed hundreds of times as much as a measuring one, and so is timed more often.
@@ -131,8 +133,20 @@ def measure(name: str, model: Classifier, x: Tensor, rounds: int) -> Iterator[di
         }
 
 
+def by_depth(depths: tuple[int, ...], device: torch.device) -> Iterator[dict[str, object]]:
+    x, runs = torch.randn(256, 16, device=device), {}
+    for depth in depths:
+        blocks = [part for _ in range(depth) for part in (nn.Linear(16, 16), nn.ReLU())]
+        model = nn.Sequential(*blocks, nn.Linear(16, 1)).to(device)
+        runs[depth] = functools.partial(lambda model: diagnose(model, [x], verbose=False).verdict, model)
+    for depth, times in interleaved(runs, 3, device).items():
+        seconds = times.median().item()
+        yield {"layers": depth, "seconds": round(seconds, 2), "ms_a_layer": round(1e3 * seconds / depth, 2)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="five rounds, and shallower models")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("outputs"))
@@ -143,9 +157,11 @@ def main() -> None:
     rows = [
         row
         for name, model, x in models()
-        for row in measure(name, model, x.to(arguments.device), arguments.rounds)
+        for row in measure(name, model, x.to(arguments.device), 5 if arguments.quick else arguments.rounds)
     ]
     publish(rows, environment(arguments.device), arguments.out / "monitors.csv")
+    rows = list(by_depth((30, 100) if arguments.quick else (300, 1000, 3000), arguments.device))
+    publish(rows, environment(arguments.device), arguments.out / "diagnose_depth.csv")
 
 
 if __name__ == "__main__":

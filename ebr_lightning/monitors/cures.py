@@ -15,6 +15,7 @@ class Cure(NamedTuple):
 
 
 ROLL_BACK = Cure("Go back to a sound checkpoint or to new weights, and lower the learning rate.", _RESET)
+FIND_NAN = Cure("Check those with torch.isfinite, then look for a division, a log or a float16 overflow.")
 FILL_IN = Cure("Fill in the missing values.", "x = x.nan_to_num(0, 0, 0)")
 STANDARDISE = Cure(
     "Standardise each feature, by the training set's statistics.",
@@ -33,7 +34,8 @@ def restart(layers: Sequence[LayerHealth], start: int) -> Cure:
     listed = repr(names)
     if len(names) > _MAX_LISTED:
         listed = f"[layer.name for layer in diagnosis.layers{f'[{start}:]' if start else ''}]"
-    change = f"Start the hidden layers from {names[0]} on afresh. They lose what they have learned."
+    which = f"layer {names[0]} and those after it" if start else "the hidden layers"
+    change = f"Start {which} afresh. They lose what they have learned."
     if all(layer.can_center for layer in layers[start:]):
         return Cure(change, f"center_hyperplanes(model, x, layers={listed})")
     if all(layer.gain is not None and layer.bias is None for layer in layers[start:]):

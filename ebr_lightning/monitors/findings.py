@@ -97,11 +97,11 @@ def _nan(c: _Columns) -> Iterator[_Suspect]:
         if first.gain == math.inf:
             cause = "Its weights hold NaN or infinity, as after a step that diverged."
             yield _Suspect("nan", places, summary, cause, cures.ROLL_BACK)
-        elif places[0] == 0:
-            yield _Suspect("nan", places, summary, "The inputs hold NaN or infinity.", cures.FILL_IN)
+        elif places[0] == 0 and first.gain is not None:
+            yield _Suspect("nan", places, summary, "Its inputs hold NaN or infinity.", cures.FILL_IN)
         else:
-            cause = "An operation just before it overflows, divides by zero or takes the log of a negative."
-            yield _Suspect("nan", places, summary, cause, Cure("Keep that operation within its domain."))
+            cause = "The data or the weights before it hold NaN, or an operation there has left its domain."
+            yield _Suspect("nan", places, summary, cause, cures.FIND_NAN)
 
 
 def _unscaled_inputs(c: _Columns) -> Iterator[_Suspect]:
@@ -201,7 +201,11 @@ def _low_rank(c: _Columns) -> Iterator[_Suspect]:
 
 
 def _weights_of(layer: LayerHealth) -> str:
-    return "" if layer.gain is None else f"Its weights are {layer.gain / 2**0.5:.2g} times He's initial size."
+    return (
+        ""
+        if layer.gain is None
+        else f"Its weights are {layer.gain / 2**0.5:.2g} times the size that He initialisation gives."
+    )
 
 
 def _offset_cause(layer: LayerHealth) -> str:

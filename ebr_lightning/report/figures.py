@@ -163,7 +163,7 @@ def _by_layer(traces: list, names: Sequence[str], **x_axis: Any) -> go.Figure:
     y_axis = {
         "type": "category",  # a Sequential's layers are named "0", "2" and so on
         "range": [len(names) - 0.5, -0.5],
-        "tickvals": list(labelled),
+        "tickvals": _texts([names[index] for index in labelled]),
         "ticktext": _texts([_shortened(names[index]) for index in labelled]),
         "tickfont": {"size": 11},
         "ticklabelstandoff": 4,

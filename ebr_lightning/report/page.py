@@ -70,7 +70,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
         return _side_by_side(runs, cards, least_width)
 
     yield each_run(lambda run, diagnosis, _: _summary(diagnosis))
-    yield _section("Loss", "Of each measured batch, with any penalty.", _loss_curves(runs))
+    yield _section("Loss", "Of each measured training batch.", _loss_curves(runs))
     note = (
         "At the latest measurement. Scale is how much a pre-activation varies between samples, and size also "
         "counts its offset. Both should stay level with depth."
@@ -134,7 +134,7 @@ def _finding(finding: Finding) -> str:
 def _loss_curves(runs: Sequence[Run]) -> str:
     if lines := _lines(runs, [run.health for run in runs], "loss"):
         return _row([_curves(lines, "loss", "loss")], least_width=280)
-    why = "No loss was recorded: it takes a HealthMonitor on training steps that return their loss."
+    why = "No loss was recorded. Only a HealthMonitor on training steps sees the loss."
     return _row([_note(why)], least_width=280) if any(run.diagnosis for run in runs) else ""
 
 

@@ -20,7 +20,7 @@ class Page(HTMLParser):
 
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text, self.charts = [], [], []
+        self.tags, self.text, self.charts, self.layouts = [], [], [], []
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -31,7 +31,9 @@ class Page(HTMLParser):
         if self.lasttag != "script":
             self.text.append(data)
         elif call := re.search(r'Plotly\.newPlot\(\s*"[-\w]+",\s*', data[:2000]):
-            self.charts.append(json.JSONDecoder().raw_decode(data, call.end())[0])
+            traces, end = json.JSONDecoder().raw_decode(data, call.end())
+            self.charts.append(traces)
+            self.layouts.append(json.JSONDecoder().raw_decode(data, data.index("{", end))[0])
 
 
 def test_two_runs_side_by_side_from_monitors_and_from_a_checkpoint(tmp_path):
@@ -93,6 +95,14 @@ def test_a_report_of_nothing_is_refused_and_overwrites_nothing(tmp_path):
         with pytest.raises((ValueError, TypeError), match=message):
             write_report(path, runs)
     assert path.read_text() == "earlier"
+
+
+def test_numbered_layers_get_their_own_labels(tmp_path):
+    pytest.importorskip("plotly")
+    diagnose(mlp(*[nn.ReLU()] * 3), [torch.randn(20, 8)], report=tmp_path / "report.html")
+    axis = Page(tmp_path / "report.html").layouts[0]["yaxis"]
+    # Plotly would take the index 2 for the layer that is named "2".
+    assert axis["tickvals"] == axis["ticktext"] == ["0", "2", "4"]
 
 
 def test_the_findings_come_first_and_a_blank_plot_says_why(tmp_path):
