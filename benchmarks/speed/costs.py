@@ -115,12 +115,12 @@ def growth(seconds: float) -> list[dict[str, object]]:
         "10x width": (1000, 320, 6),
         "10x depth": (1000, 32, 60),
     }
-    steps = {(name, on): Step(nn.ReLU(), *size, on) for name, size in sizes.items() for on in (None, "torch")}
+    steps = {(name, on): Step(nn.ReLU(), *size, on) for name, size in sizes.items() for on in (None, "auto")}
     runs = {f"{name} {on}": step for (name, on), step in steps.items()}
     times = interleaved(runs, rounds_within(seconds, runs, CPU), CPU)
-    time = {name: added(times, f"{name} None")[f"{name} torch"] for name in sizes}
+    time = {name: added(times, f"{name} None")[f"{name} auto"] for name in sizes}
     memory = {
-        name: steps[name, "torch"].bytes_kept_for_backward() - steps[name, None].bytes_kept_for_backward()
+        name: steps[name, "auto"].bytes_kept_for_backward() - steps[name, None].bytes_kept_for_backward()
         for name in sizes
     }
     return [
@@ -144,8 +144,9 @@ def main() -> None:
         nn.ReLU(),
         nn.ReLU(inplace=True),
         nn.ELU(),
+        nn.Hardtanh(-2, 2),
     )
-    rows = [traffic(activation, 16384, 128, 4) for activation in large]
+    rows = [traffic(activation, launch.FUSE_FROM // 32, 32, 2) for activation in large]
     rows += [traffic(nn.ReLU(), 1000, 10, depth) for depth in (5, 30)]
     publish(rows, {"versions": environment(CPU)["versions"]}, arguments.out / "traffic.csv")
     publish(growth(arguments.seconds), environment(CPU), arguments.out / "growth_cpu.csv")

@@ -47,8 +47,8 @@ SHAPES = {
         *("32x64x56x56:relu:fp32", "3001x1001:silu:fp32", "32x4099:relu:fp32", "64x512x7x7:relu:fp32"),
         *("9x333x768:gelu:bf16", "262144x16:none:fp32"),
         # Not tuned to
-        *("2500x1500:relu:fp32", "12x197x1536:gelu:fp32", "16x96x2001:silu:fp32:ncl"),
-        *("24x160x30x30:relu:fp32", "24x160x30x30:relu:fp32:nhwc"),
+        *("5000x700:relu:fp32", "20x150x1280:gelu:fp32", "10x200x1777:silu:fp32:ncl"),
+        *("40x96x33x33:relu:fp32", "40x96x33x33:relu:fp32:nhwc", "7000x500:silu:bf16"),
     ],
     "cuda": [
         *("16384x4096:tanh:bf16", "16384x4096:relu:bf16", "16384x4096:none:bf16", "4096x4096:tanh:bf16"),
@@ -165,7 +165,7 @@ def measure(case: Case, device: torch.device, budget: float) -> dict[str, object
         "MB": round(size / 2**20, 1),
         "bare ms": round(bare * 1e3, 4),
         **{f"{name} +ms": round(time * 1e3, 4) for name, time in extra.items()},
-        **{f"ours / {name}": round(extra["ours"] / extra[name], 2) for name in ("eager", "compiled")},
+        "ours / best peer": round(extra["ours"] / min(extra["eager"], extra["compiled"]), 2),
         **headline,
     }
 
@@ -181,7 +181,8 @@ def main() -> None:
         parse_case(text) for text in SHAPES[device.type][: 3 if arguments.quick else None]
     ]
     rows = [measure(case, device, arguments.seconds) for case in tqdm(cases)]
-    path = arguments.out / f"kernels_{device.type}.csv"
+    threads = f"_{arguments.threads}_threads" if device.type == "cpu" and arguments.threads > 1 else ""
+    path = arguments.out / f"kernels_{device.type}{threads}.csv"
     publish(rows, environment(device), path)
     plot_added_time(rows, "eager", environment(device), path.with_suffix(".png"))
 
