@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ebr_kernels.ops import activate_with_sums
+from ebr_kernels.plainness import owns_its_memory
 from ebr_kernels.spec import Activation, Backend
 
 
@@ -13,17 +14,12 @@ def activate_in_place_with_sums(
     z: Tensor, neuron_dim: int, activation: Activation, mask: Tensor | None = None, backend: Backend = "auto"
 ) -> tuple[Tensor, Tensor]:
     """Like `activate_with_sums`, but `z` itself becomes the output, as autograd and every alias can see."""
-    if activation.saves_output or not _owns_its_memory(z):
+    if activation.saves_output or not owns_its_memory(z):
         y, sums = activate_with_sums(z.clone(), neuron_dim, activation, mask, backend)
         return z.copy_(y), sums
     # Nothing else can see this memory, so backward keeps it and `z` moves to the output's: no copy.
     y, sums = activate_with_sums(_Release.apply(z), neuron_dim, activation, mask, backend)
     return _Adopt.apply(z, y), sums
-
-
-def _owns_its_memory(z: Tensor) -> bool:
-    # The two users are `z` and the storage object made for this question.
-    return torch._C._storage_Use_Count(z.untyped_storage()._cdata) <= 2
 
 
 class _Release(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ebr_kernels import reference
 from ebr_kernels.backends import select
 from ebr_kernels.plainness import is_plain, is_transformed
-from ebr_kernels.spec import Activation, Backend, Job, Squash
+from ebr_kernels.spec import Activation, Backend, Job, Squash, wide
 
 
 def signed_sums(
@@ -25,6 +25,8 @@ def activate_with_sums(
     z: Tensor, neuron_dim: int, activation: Activation, mask: Tensor | None = None, backend: Backend = "auto"
 ) -> tuple[Tensor, Tensor]:
     """`activation(z)` and `signed_sums(z)`, moving only the bytes that the activation alone would."""
+    if activation.name == "softplus" and z.is_cuda and torch.is_autocast_enabled("cuda"):
+        z = z.to(wide(z.dtype))  # as autocast does, for this activation alone
     return _apply(z, mask, Job(neuron_dim % z.ndim, activation.squash, activation), backend)
 
 

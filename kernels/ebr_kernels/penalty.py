@@ -13,7 +13,7 @@ from ebr_kernels.backends import backend_name
 from ebr_kernels.plainness import is_plain, is_transformed
 from ebr_kernels.pool import Pool
 from ebr_kernels.side_by_side import SideBySide
-from ebr_kernels.spec import Backend
+from ebr_kernels.spec import Backend, wide
 
 AllReduce = Callable[[Tensor], tuple[Tensor, float]]
 
@@ -53,8 +53,7 @@ def pooled_penalty(
         raise ValueError(f"Give a mask or None for each of the {len(tensors)} tensors, not {len(masks)}.")
     like = tensors[-1] if tensors else torch.empty(0) if like is None else like
     if isinstance(scale, Tensor):  # one on the CPU stays there, as a copy to a GPU would wait for it
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        scale = scale.detach().reshape(()).to(scale.device if scale.is_cpu else like.device, dtype)
+        scale = scale.detach().reshape(()).to(scale.device if scale.is_cpu else like.device, wide(like.dtype))
     request = _Request(pool, masks, scale, all_reduce, backend)
     if tensors and all_reduce is None and like.is_cpu and backend_name(backend, like) == "numba":
         found = _one_call().penalty(pool, tensors, masks, float(scale))
@@ -97,13 +96,17 @@ class _SideBySide(torch.autograd.Function):
         ctx.save_for_backward(total, gradient, *tensors, *joined)
         ctx.step, ctx.request, ctx.factor = step, request, factor
         ctx.mark_non_differentiable(shortfall)
+        if not step.is_traced:
+            ctx.set_materialize_grads(False)  # a zero for the shortfall would cost a launch
         return value, shortfall
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
         total, gradient, *saved = ctx.saved_tensors
         step, count = ctx.step, len(ctx.request.masks)
         tensors, joined = saved[:count], saved[count:]
+        if grad is None:
+            return (None,) * (1 + count)
         if torch.is_grad_enabled() or not (step.is_traced or is_plain(grad)):
             return None, *_plain_gradients(ctx.request, tensors, grad, (total, ctx.factor))
         gradient = gradient * (grad if ctx.factor == 1 else grad * ctx.factor)

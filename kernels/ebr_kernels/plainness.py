@@ -1,4 +1,7 @@
-"""Whether a kernel may read a tensor through its pointer, behind PyTorch's back."""
+"""Whether a kernel may read a tensor through its pointer, behind PyTorch's back.
+
+Every private name of PyTorch that this package uses is here.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +17,12 @@ def is_plain(tensor: Tensor) -> bool:
         and torch._C._has_storage(tensor)
         and not (tensor.is_neg() or tensor._is_zerotensor() or is_functorch_wrapped_tensor(tensor))
     )
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor can see its memory."""
+    # The two users are `tensor` and the storage object made for this question.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 
 
 def is_transformed() -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ebr_kernels import maths
 from ebr_kernels.plainness import is_transformed
-from ebr_kernels.spec import Job
+from ebr_kernels.spec import Job, wide
 
 FUSE_FROM = 2**16
 
@@ -93,4 +93,4 @@ def _row_dims(x: Tensor, job: Job) -> list[int]:
 
 
 def _widened(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
+    return x.to(wide(x.dtype))

@@ -12,7 +12,7 @@ from torch import Tensor
 from ebr_kernels.backends import select
 from ebr_kernels.plainness import is_plain, is_traced
 from ebr_kernels.pool import Pool
-from ebr_kernels.spec import Backend, Job
+from ebr_kernels.spec import Backend, Job, wide
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class SideBySide:
         like: Tensor,
     ) -> None:
         self.pool, self.backend = pool, backend
-        self.dtype, self.device = torch.promote_types(like.dtype, torch.float32), like.device
+        self.dtype, self.device = wide(like.dtype), like.device
         self.is_traced = is_traced() or not is_plain(like)
         # Parts can share a group only if they share a mask, so each mask stands for the first that has it.
         mask_ids = [None if mask is None else [m is mask for m in masks].index(True) for mask in masks]
@@ -92,7 +92,7 @@ class SideBySide:
         for (parts, widths, job), mask, z, block in zip(
             layout.groups, self._masks, joined, blocks, strict=True
         ):
-            block = block.to(z.device, torch.promote_types(z.dtype, torch.float32))
+            block = block.to(z.device, wide(z.dtype))
             if job is not None:
                 block = select(self.backend, z).backward(z, mask, None, block, job)
             found.update(zip(parts, _split(block, widths, 1 if job is None else job.neuron_dim), strict=True))

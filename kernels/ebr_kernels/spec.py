@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Backend = Literal["auto", "numba", "triton", "torch"]
@@ -10,6 +11,11 @@ ActivationName = Literal[
     "tanh", "sigmoid", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "elu", "celu", "selu", "mish",
     "hardswish", "relu6", "softplus", "softsign", "hardtanh", "hardsigmoid",
 ]  # fmt: skip
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which tensors of `dtype` are computed and summed."""
+    return dtype if dtype == torch.float64 else torch.float32
 
 
 class Squash(NamedTuple):

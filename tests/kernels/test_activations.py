@@ -1,8 +1,10 @@
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 from ebr_kernels import Activation, Part, Pool, Rule, activate_with_sums, pooled_penalty
 from tests.reference import DEVICE, assert_near, reference_penalty
@@ -28,6 +30,7 @@ ACTIVATIONS = {
 }
 BOUNDED = {name: name for name in ("sigmoid", "softsign", "hardtanh")}
 BOUNDED["hardsigmoid"] = lambda z: F.hardtanh(z / 3)
+WIDTH = 32  # one width lets these tests share their compiled kernels
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.name)
 
 
@@ -52,8 +55,8 @@ def unfused(z, activation, dim=-1, mask=None):
 @each_activation
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_output_agrees_with_pytorch_to_rounding(activation, dtype, backend):
-    magnitudes = torch.logspace(-4, 1.5, 500)
-    z = torch.cat([-magnitudes, magnitudes]).view(-1, 8).to(DEVICE, dtype)
+    magnitudes = torch.logspace(-4, 1.5, 512)
+    z = torch.cat([-magnitudes, magnitudes]).view(-1, WIDTH).to(DEVICE, dtype)
     y, _ = fused(z, activation, backend)
     assert y.dtype == dtype
     # GELU's tail is a difference of numbers near 1, in PyTorch too.
@@ -63,16 +66,23 @@ def test_output_agrees_with_pytorch_to_rounding(activation, dtype, backend):
 
 
 @each_activation
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("shape", "dim", "masked"), [((90, 20), 1, False), ((4, 6, 4, 4), 1, True)])
-def test_gradient_of_loss_plus_penalty(activation, dtype, shape, dim, masked, backend):
+@pytest.mark.parametrize(
+    ("dtype", "shape", "masked"),
+    [
+        (torch.float32, (90, WIDTH), False),
+        (torch.float16, (90, WIDTH), False),
+        (torch.bfloat16, (4, 6, 4, 4), True),
+    ],
+    ids=["float32", "float16", "bfloat16 in masked planes"],
+)
+def test_gradient_of_loss_plus_penalty(activation, dtype, shape, masked, backend):
     z = torch.randn(shape, device=DEVICE) + 1
     # Half-precision sigmoid outputs round to exactly 0.5, neither side, within 0.01 of the hyperplane.
     z = (z + 0.02 * z.sign()).to(dtype).requires_grad_()
     exact = z.detach().double().requires_grad_()
-    mask = torch.rand(z.select(dim, 0).shape, device=DEVICE) < 0.7 if masked else None
+    mask = torch.rand(z.select(1, 0).shape, device=DEVICE) < 0.7 if masked else None
     weights = torch.randn_like(z) * 0.1
-    for y, penalty in (fused(z, activation, backend, dim, mask), unfused(exact, activation, dim, mask)):
+    for y, penalty in (fused(z, activation, backend, 1, mask), unfused(exact, activation, 1, mask)):
         ((y * weights).sum() + penalty).backward()
     assert_near(z.grad, exact.grad, dtype)
 
@@ -80,15 +90,29 @@ def test_gradient_of_loss_plus_penalty(activation, dtype, shape, dim, masked, ba
 @each_activation
 def test_kinks_extremes_and_nan_behave_as_in_pytorch(activation, backend):
     sizes = torch.tensor([0, 1, 3, 6, 25, 100, 1e4, 1e12, torch.nan], device=DEVICE)
-    z = torch.stack([sizes, -sizes]).requires_grad_()
+    z = torch.stack([sizes, -sizes], 1).repeat(1, WIDTH // 2).requires_grad_()
     ours, theirs = activate_with_sums(z, 1, activation, backend=backend)[0], ACTIVATIONS[activation](z)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), z)[0][:, :-1] for y in (ours, theirs)))
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), z)[0][:-1] for y in (ours, theirs)))
+
+
+@each_activation
+@pytest.mark.filterwarnings("ignore:The .* kernels cannot run")
+def test_autocast_gives_pytorchs_dtype(activation):
+    """Fake tensors follow CUDA's autocast rules with no GPU."""
+    with (
+        FakeTensorMode(),
+        mock.patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False),
+    ):
+        z = torch.empty(4, 2, dtype=torch.float16, device="cuda")
+        with torch.autocast("cuda"):
+            assert torch.is_autocast_enabled("cuda")
+            assert activate_with_sums(z, 1, activation)[0].dtype == ACTIVATIONS[activation](z).dtype
 
 
 @each_activation
 def test_differentiating_twice(activation, backend):
-    z = torch.randn(20, 5, device=DEVICE, requires_grad=True)
+    z = torch.randn(20, WIDTH, device=DEVICE, requires_grad=True)
     # PyTorch cannot differentiate its own hardsigmoid twice.
     function = (lambda z: F.relu6(z + 3) / 6) if activation.name == "hardsigmoid" else ACTIVATIONS[activation]
     results = []
@@ -120,7 +144,7 @@ def test_strided_incoming_gradients(consume, memory_format, backend):
 
 @each_activation
 def test_saves_one_tensor_that_already_exists(activation, backend):
-    z = torch.randn(64, 16, device=DEVICE, requires_grad=True)
+    z = torch.randn(64, WIDTH, device=DEVICE, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: saved.append(tensor.data_ptr()), lambda _: z

@@ -121,6 +121,16 @@ def test_differentiating_twice_and_again(backend):
     assert_same_gradients(*norms, tensors)
 
 
+def test_a_penalty_whose_gradient_is_cut_off(backend):
+    class CutOff(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value: value.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    pool, tensors = two_layers()
+    CutOff.apply(pooled_penalty(pool, tensors, backend=backend)[0]).backward()
+    assert all(tensor.grad is None or not tensor.grad.any() for tensor in tensors)
+
+
 def test_saved_tensor_hooks_may_change_the_layout(backend):
     pool, tensors = two_layers()
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.t().contiguous(), torch.t):

@@ -17,7 +17,7 @@ from ebr_kernels.spec import Job
 _TASK = packer(Task)
 _TAKES_BYTES = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # calls without the GIL
 _NO_RESULTS = (0,) * 5
-_BLOCK_ELEMENTS = 2048
+_BLOCK_ELEMENTS = 8192
 _FEWEST_ROWS, _MOST_ROWS = 8, 128
 
 
@@ -26,7 +26,7 @@ def task_for(
 ) -> Task:
     has_planes, (curve, gain, center) = layout.inner > 1, job.squash
     variant = Variant(stage, job.activation_name, curve, dtype, has_planes, is_masked, job.saves_output)
-    # More rows repay a strip's start and end, and fewer keep a block of them in the first-level cache.
+    # More rows repay a strip's start and end, and fewer keep a block of them, and the next, in the cache.
     rows = min(max(_BLOCK_ELEMENTS // max(layout.neurons, 1), _FEWEST_ROWS), _MOST_ROWS)
     strip = (1, 1) if has_planes else (rows, LANES)
     parameter = 0.0 if job.activation is None else job.activation.parameter
