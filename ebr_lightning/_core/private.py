@@ -87,9 +87,9 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear` by oneDNN, on plain tensors and with no gradient."""
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+def reshaped_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Like `view`, but autograd takes the result for a new tensor. Nothing else may use `tensor`."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
 
 
 def version_of(tensor: Tensor) -> int:

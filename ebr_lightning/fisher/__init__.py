@@ -1,26 +1,17 @@
-"""The Fisher information of a model. `ebr_lightning.metrics.FisherInformation` is the usual way in.
+"""The Fisher information of a model. Users reach it through `ebr_lightning.metrics.FisherInformation`.
 
-A `Recording` notes the torch functions that apply weights, and a `Likelihood` turns the outputs into
-directions. `Gradients` backpropagates them, and the function's rule (`Layer`, `rule_for`) turns the result
-into per-example gradients. Weights with no rule take a backward pass for each sample. All of it is
-differentiable. The structures (`kfac`, `diagonal`, `full`) add the gradients up; `estimate` runs the whole.
+`estimate` runs these steps:
+
+1. A `Recording` watches the forward pass for torch functions that apply weights, such as `F.linear`.
+2. A `Likelihood` turns the outputs into directions, and `Gradients` backpropagates each.
+3. The function's rule, a subclass of `Layer`, turns the result into every sample's gradient of the weights.
+   Weights with no rule take the general path: a backward pass for each sample.
+4. A `Structure` (K-FAC, diagonal, trace or full) adds those gradients up.
+
+All of it is differentiable, so the penalties in `ebr_lightning.geometry` are built from the same parts.
 """
 
 from ebr_lightning.fisher.batch import Batch
-from ebr_lightning.fisher.estimate import diagonal_factors, fisher_norms, fisher_sums, left_out
-from ebr_lightning.fisher.layer import Layer, Use, rule_for
-from ebr_lightning.fisher.likelihoods import LIKELIHOODS
 from ebr_lightning.fisher.options import FisherOptions
 
-__all__ = [
-    "LIKELIHOODS",
-    "Batch",
-    "FisherOptions",
-    "Layer",
-    "Use",
-    "diagonal_factors",
-    "fisher_norms",
-    "fisher_sums",
-    "left_out",
-    "rule_for",
-]
+__all__ = ["Batch", "FisherOptions"]

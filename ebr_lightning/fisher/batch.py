@@ -56,6 +56,10 @@ class Batch:
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
+    def has_one_row_each(self, samples: int) -> bool:
+        """Whether each input has a row for every sample, or one for all. A batch of graphs does not."""
+        return self.samples == samples and all(x.shape[:1] in ((), (1,), (samples,)) for x in self.tensors)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         fields = self.args, self.kwargs, self.targets, self.mask
         return type(self)(*tree_map_only(Tensor, change, fields), self.samples)  # type: ignore[call-arg]
@@ -78,25 +82,22 @@ class Batch:
         found = [mask for mask in attention if mask is not None and mask.ndim == 2]
         return [mask != 0 for mask in (found if self.mask is None else [self.mask, *found])]
 
-    def output_mask(self, model: nn.Module, outputs: Tensor) -> Tensor | None:
-        """Which outputs count, shaped to broadcast against them. None if all do."""
+    def without_padding(self, model: nn.Module, values: Tensor) -> Tensor:
+        """`values`, which are shaped like the model's outputs, with zeros at the padded positions."""
         mask = self.mask
-        if mask is None and outputs.ndim > 2:
-            seq2seq = any(
-                getattr(getattr(m, "config", None), "is_encoder_decoder", False) for m in model.modules()
-            )
+        if mask is None and values.ndim > 2:
+            configs = (getattr(module, "config", None) for module in model.modules())
+            seq2seq = any(getattr(config, "is_encoder_decoder", False) for config in configs)
             mask = self.kwargs.get("decoder_attention_mask" if seq2seq else "attention_mask")
             if mask is None and seq2seq and "labels" in self.kwargs:
                 mask = self.kwargs["labels"] != IGNORED_TARGET
-        if mask is None:
-            return None
-        if mask.shape == outputs.shape[: mask.ndim]:
-            return (mask != 0).to(outputs.device).reshape(*mask.shape, *[1] * (outputs.ndim - mask.ndim))
-        if self.mask is not None and outputs.ndim > 2:
-            raise ValueError(
-                f"A mask of shape {tuple(mask.shape)} does not fit outputs {tuple(outputs.shape)}."
-            )
-        return None
+        if mask is not None and mask.shape == values.shape[: mask.ndim]:
+            is_real = (mask != 0).to(values.device)
+            return values.where(is_real.reshape(*mask.shape, *[1] * (values.ndim - mask.ndim)), 0)
+        if self.mask is not None and values.ndim > 2:
+            shapes = tuple(self.mask.shape), tuple(values.shape)
+            raise ValueError("A mask of shape {} does not fit outputs {}.".format(*shapes))
+        return values
 
     def labels(self, returned: Any) -> Tensor:
         """The targets, aligned with the outputs in what the model `returned`."""

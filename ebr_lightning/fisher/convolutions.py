@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.grad import conv2d_weight
 
 from ebr_lightning.fisher.elementwise import by_channel
 from ebr_lightning.fisher.layer import Call, Use, rule_for, widened
 from ebr_lightning.fisher.linear import Affine
 from ebr_lightning.fisher.matrices import product
+from ebr_lightning.fisher.onednn import kernel_gradient
 
 _FEW_CHANNELS = 8
 
@@ -122,12 +122,12 @@ class Convolution(Affine):
             return super().per_example(role, g, part)
         # With each sample as a group of channels, the convolution's own kernel does it, without patches.
         images, g, window = self._images_side_by_side[:, :, part], g[part], call.use.settings
-        gradients = conv2d_weight(
+        gradients = kernel_gradient(
             images.flatten(2)[None].movedim(-1, 1),
-            (len(g) * shape[0], *shape[1:]),
             g.movedim(2, 0).reshape(1, *call.shape[-2:], -1).movedim(-1, 1),
-            stride=window.stride,
-            dilation=window.dilation,
+            window.kernel,
+            window.stride,
+            window.dilation,
             groups=len(g) * window.groups,
         )
         return gradients.unflatten(0, (len(g), -1))

@@ -1,11 +1,10 @@
-"""The rule for weights that scale or shift each feature: norms, stock or hand-written, gains and tokens."""
+"""The rule for weights that scale or shift each feature: those of norms, gains and learned tokens."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ebr_lightning.fisher.layer import Call, Layer, Use, rule_for, widened
 
@@ -39,37 +38,6 @@ def by_feature(input: Any, weight: Any, bias: Any, row_dims: int, *normalise: An
 def by_channel(input: Any, weight: Any, bias: Any, row_dims: int, *normalise: Any) -> Use:
     """For weights that span only the first of the last `row_dims` dimensions."""
     return Use(Elementwise, input, weight, bias, row_dims, Features((-row_dims,), *normalise))
-
-
-@rule_for(functional.layer_norm)
-def _layer_norm(output: Tensor, input: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> list[Use]:
-    return [by_feature(input, weight, bias, len(shape), lambda x: functional.layer_norm(x, shape, eps=eps))]
-
-
-@rule_for(functional.rms_norm)
-def _rms_norm(output: Tensor, input: Tensor, shape: Any, weight: Any, eps: Any) -> list[Use]:
-    return [by_feature(input, weight, None, len(shape), lambda x: functional.rms_norm(x, shape, eps=eps))]
-
-
-@rule_for(functional.group_norm)
-def _group_norm(output: Tensor, input: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> list[Use]:
-    return [
-        by_channel(input, weight, bias, input.ndim - 1, lambda x: functional.group_norm(x, groups, eps=eps))
-    ]
-
-
-@rule_for(functional.batch_norm, functional.instance_norm)
-def _batch_norm(
-    output: Tensor, input: Tensor, running_mean: Any, running_var: Any, **given: Any
-) -> list[Use]:
-    def normalise(x: Tensor) -> Tensor:
-        if given.get("use_input_stats"):
-            return functional.instance_norm(x, eps=given["eps"])
-        if given.get("training"):
-            return functional.batch_norm(x, None, None, training=True, eps=given["eps"])
-        return functional.batch_norm(x, running_mean.to(x.dtype), running_var.to(x.dtype), eps=given["eps"])
-
-    return [by_channel(input, given["weight"], given["bias"], input.ndim - 1, normalise)]
 
 
 @rule_for(torch.mul, Tensor.mul)

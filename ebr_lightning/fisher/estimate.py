@@ -19,7 +19,7 @@ from ebr_lightning._core.isolation import (
 from ebr_lightning._core.pause import paused
 from ebr_lightning.fisher.batch import Batch, refuse_batch_statistics
 from ebr_lightning.fisher.diagonal import Diagonal, Trace
-from ebr_lightning.fisher.forward import Forward, forward_passes
+from ebr_lightning.fisher.forward import Forward, autocasts_to_fp16, forward_passes
 from ebr_lightning.fisher.full import Full
 from ebr_lightning.fisher.gradients import in_turn
 from ebr_lightning.fisher.kfac import Kfac
@@ -61,6 +61,7 @@ def fisher_sums(model: nn.Module, batch: Batch, options: FisherOptions, seed: in
         for forward in forward_passes(model, batch, options):
             _add_pass(structure, forward)
             del forward  # Free this graph before the next is built.
+        structure.finish()
     sums = structure.sums
     if sums and not any(value.is_floating_point() for value in sums.values()):
         raise ValueError(f"The outputs depend on no parameter that has a gradient: {left_out(sums)}")
@@ -97,11 +98,6 @@ def left_out(sums: Mapping[str, Tensor]) -> dict[str, str]:
     return {name: reason for reason, _, name in (key.partition("/") for key in of_kind(sums, "left_out"))}
 
 
-def diagonal_factors(sums: Mapping[str, Tensor]) -> list[str]:
-    """The layers with a Kronecker factor so wide that only its diagonal was kept."""
-    return list(of_kind(sums, "diagonal_factor"))
-
-
 def _add_pass(structure: Structure, forward: Forward) -> None:
     counted = forward.counted()
     if not counted:
@@ -114,15 +110,14 @@ def _add_pass(structure: Structure, forward: Forward) -> None:
     for name in forward.recording.without_gradient - gradients.names:
         structure.note(f"left_out/{NO_GRADIENT}/{name}", device)
     layers, rest = gradients.layers, gradients.rest
-    if rest and isinstance(
-        structure, Full
-    ):  # It joins a sample's gradients, so they must come from one pass.
+    # The full matrix multiplies the gradients of different layers, so they must all come from one pass.
+    if rest and isinstance(structure, Full):
         layers, rest = [], gradients.names
     _add_layers(structure, forward, layers, _directions(forward))
-    # The general path. A sample's own pass is cheapest, and failing that it is picked out of the batch's.
-    for alone in (
-        forward.apart([[sample] for sample in counted], rest) if rest and len(forward.outputs) > 1 else []
-    ):
+    # The general path. Running each sample alone is cheapest. Where the model does not allow that, each
+    # sample takes a backward pass through the whole batch's graph.
+    singles = [[sample] for sample in counted] if rest and len(forward.outputs) > 1 else []
+    for alone in forward.apart(singles, rest):
         _add_layers(structure, alone, alone.gradients.of_one_sample(rest), _directions(alone))
         del counted[0]
     if rest and counted:
@@ -140,12 +135,10 @@ def _add_layers(
 
 @contextlib.contextmanager
 def _out_of_fp16(model: nn.Module, batch: Batch) -> Iterator[Batch]:
-    """Runs in float32 what would run in float16, whose gradients underflow. No one scale suits all layers."""
+    """Runs in float32 what would run in float16, where gradients underflow whatever the loss's scale."""
     halves = [each for each in (*model.parameters(), *model.buffers()) if each.dtype == torch.float16]
     device = next(model.parameters()).device.type
-    if not halves and not (
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
-    ):
+    if not (halves or autocasts_to_fp16(device)):
         yield batch
         return
     wide = {each: each.detach().float().requires_grad_(each.requires_grad) for each in halves}
@@ -155,10 +148,9 @@ def _out_of_fp16(model: nn.Module, batch: Batch) -> Iterator[Batch]:
 
 def _directions(forward: Forward) -> Iterator[Tensor]:
     """One direction in output space for each backward pass."""
-    outputs, options = forward.outputs.detach(), forward.options
-    mask = forward.batch.output_mask(forward.model, outputs)
-    for direction in _unmasked_directions(LIKELIHOODS[options.likelihood](outputs), forward, options):
-        yield direction if mask is None else direction.where(mask, 0)
+    likelihood = LIKELIHOODS[forward.options.likelihood](forward.outputs.detach())
+    for direction in _unmasked_directions(likelihood, forward, forward.options):
+        yield forward.batch.without_padding(forward.model, direction)
 
 
 def _unmasked_directions(

@@ -1,10 +1,13 @@
 """Recorded forward passes that cover a batch, each taken the fastest way that is right for the model."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ebr_lightning.fisher import onednn
 from ebr_lightning.fisher.batch import Batch, logits_of
@@ -16,8 +19,30 @@ from ebr_lightning.fisher.recording import Recording
 from ebr_lightning.fisher.rows import noise_like
 
 # A CPU convolves about this many pixels at a time, so that their activations stay in its cache.
-_PIXELS_AT_ONCE = 2**16
+_PIXELS_AT_ONCE = 2**17
 _FEWEST_IMAGES = 8
+
+
+def _max_pool(*args: Any, **kwargs: Any) -> Tensor:
+    """Keeps the backward pass channels-last too. A gradient that comes back through `flatten` is not."""
+    output, last = functional.max_pool2d(*args, **kwargs), torch.channels_last
+    if output.requires_grad and output.is_contiguous(memory_format=last):
+        output.register_hook(lambda g: None if g is None else g.contiguous(memory_format=last))
+    return output
+
+
+_FASTER = {functional.linear: onednn.linear, functional.max_pool2d: _max_pool}
+
+
+def autocasts_to_fp16(device: str) -> bool:
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+
+
+def _stand_in(device: str, func: Any) -> Any:
+    # A model may turn float16 autocast back on in its own `forward`, as those that Accelerate prepares do.
+    return (
+        torch.autocast(device, enabled=False)(func) if autocasts_to_fp16(device) else _FASTER.get(func, func)
+    )
 
 
 class Forward:
@@ -32,14 +57,15 @@ class Forward:
         layout: torch.memory_format = torch.preserve_format,
     ) -> None:
         self.model, self.batch, self.options = model, batch, options
-        # The model may change a copy, and autograd accepts a copy of a tensor made in inference mode.
+        # The model gets a copy, as it may write to its inputs, and autograd refuses inference-mode tensors.
         copy = batch.map(lambda x: x.clone(memory_format=layout if x.ndim == 4 else torch.preserve_format))
-        with Recording(model, only, onednn.FASTER) as self.recording:
+        device = next(model.parameters()).device.type
+        with Recording(model, only, functools.partial(_stand_in, device)) as self.recording:
             self.returned = model(*copy.args, **copy.kwargs)
-        self.outputs = for_likelihood(logits_of(self.returned), batch, options)
+        self.outputs = for_likelihood(logits_of(self.returned), batch, options.likelihood, options.class_dim)
         batch.check_fits(len(self.outputs))
-        with torch.autocast(self.outputs.device.type, enabled=False):
-            self.gradients = Gradients(self.recording, self.outputs)
+        with torch.autocast(device, enabled=False):
+            self.gradients = Gradients(self.recording, self.outputs, batch)
 
     @property
     def is_separable(self) -> bool:
@@ -57,8 +83,10 @@ class Forward:
         entries = [] if mask is None else [mask != 0]
         if targets is not None and (options.fisher_type, options.likelihood) == ("empirical", "categorical"):
             entries.append(targets != IGNORED_TARGET)
-        flags = [each.reshape(len(each), -1).any(1).tolist() for each in entries]
-        return [sample for sample in range(len(self.outputs)) if all(each[sample] for each in flags)]
+        counted = torch.ones(len(self.outputs), dtype=torch.bool, device="cpu")
+        for each in entries:
+            counted &= each.reshape(len(each), -1).any(1).cpu()
+        return counted.nonzero()[:, 0].tolist()
 
     def apart(self, groups: list[list[int]], only: Collection[str]) -> Iterator["Forward"]:
         """A pass for each group of samples alone, for as long as the model gives them the same results."""
@@ -101,7 +129,7 @@ def forward_passes(model: nn.Module, batch: Batch, options: FisherOptions) -> It
         # With the channels last a CPU pools several times faster, but a model that calls `view` refuses it.
         for layout in (torch.channels_last, torch.preserve_format):
             trial = []
-            with contextlib.suppress(Exception):  # An error of the model's own comes again below.
+            with contextlib.suppress(Exception):  # A real error is raised again by the last line.
                 trial.append(Forward(model, pieces[0], options, layout=layout))
             if trial and (len(pieces) == 1 or trial[0].is_separable):
                 yield trial.pop()
@@ -110,24 +138,24 @@ def forward_passes(model: nn.Module, batch: Batch, options: FisherOptions) -> It
     yield Forward(model, batch, options)
 
 
-def for_likelihood(outputs: Tensor, batch: Batch, options: FisherOptions) -> Tensor:
+def for_likelihood(outputs: Tensor, batch: Batch, likelihood: str, class_dim: int | None) -> Tensor:
     """The outputs with the samples first, any classes last, and at least float32's precision."""
     last_step = outputs.grad_fn.name() if outputs.grad_fn else ""
-    if options.likelihood != "gaussian" and last_step.startswith(("SoftmaxBackward", "SigmoidBackward")):
-        raise ValueError(f"The model returns probabilities; a {options.likelihood} likelihood takes logits.")
+    if likelihood != "gaussian" and last_step.startswith(("SoftmaxBackward", "SigmoidBackward")):
+        raise ValueError(f"The model returns probabilities; a {likelihood} likelihood takes logits.")
     samples = batch.samples
     if not outputs.ndim or (samples == 1 and len(outputs) != 1):
         outputs = outputs.unsqueeze(0)  # The model's `squeeze()` took the batch dimension too.
     shape = tuple(outputs.shape)
-    # A graph network's inputs differ in length. Where they agree, these outputs are flattened or transposed.
+    # A graph network may have fewer outputs than nodes. Other models have flattened or transposed theirs.
     is_misplaced = samples and shape[0] != samples and (shape[0] % samples == 0 or samples in shape[1:-1])
     if is_misplaced and all(x.shape[:1] == (samples,) for x in batch.tensors):
         raise ValueError(
             f"The outputs must have the samples along their first dimension, but {samples} samples gave "
             f"outputs of shape {shape}."
         )
-    if options.likelihood != "categorical":
+    if likelihood != "categorical":
         return widened(outputs)
-    if options.class_dim is None and outputs.ndim > 3:
+    if class_dim is None and outputs.ndim > 3:
         raise ValueError(f"Say with class_dim where outputs of shape {shape} have their classes.")
-    return widened(outputs).movedim(options.class_dim or -1, -1)
+    return widened(outputs).movedim(class_dim or -1, -1)

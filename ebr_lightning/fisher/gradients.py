@@ -7,12 +7,14 @@ activations are differentiated. All other weights take the general path: a backw
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from ebr_lightning._core.private import tensor_tables
+from ebr_lightning.fisher.batch import Batch
 from ebr_lightning.fisher.elementwise import Elementwise, by_feature
 from ebr_lightning.fisher.layer import Call, Layer, widened
 from ebr_lightning.fisher.recording import Recording
@@ -22,10 +24,11 @@ from ebr_lightning.fisher.weights import Weight, as_real, layer_of
 # From one backward pass: each layer, with the gradient of the output of each of its calls.
 Pass = list[tuple[Layer, list[Tensor]]]
 
-# Parts a layer's name from what tells it from others of the same module.
+# A module may hold several layers, such as attention's projections. Their names differ after this mark.
 NAME_SUFFIX = " @ "
 
-# Finding the rows' samples takes backward passes, so the answer is kept for graphs that cannot change it.
+# Finding which sample owns each row takes extra backward passes. The answer is remembered for each autograd
+# graph, unless the graph has a step that could move rows elsewhere on other data.
 _KNOWN_LAYOUTS: weakref.WeakKeyDictionary[nn.Module, dict[int, list[Layout]]] = weakref.WeakKeyDictionary()
 _MOST_KNOWN = 256
 _ROUTING_STEPS = ("Index", "Gather", "Scatter", "Sort", "Take", "Topk", "Masked", "Sparse", "Roll", "Flip")
@@ -35,27 +38,26 @@ class Gradients:
     """The ways to differentiate `outputs`, whose first dimension counts the samples.
 
     Args:
-        is_general: Picks calls that are to take the general path, whatever their rows.
+        general: Rules that are not to be used, so that their weights take the general path.
     """
 
     def __init__(
-        self, recording: Recording, outputs: Tensor, is_general: Callable[[Call], bool] = lambda call: False
+        self, recording: Recording, outputs: Tensor, batch: Batch, general: tuple[type[Layer], ...] = ()
     ) -> None:
         self.outputs, self._model = outputs, recording.model
         self._parameters = {name: parameter for parameter, name in recording.names.items()}
         self._calls, self._loose, steps = recording.reached(outputs)
         self.names = self._loose.union(*map(_names, self._calls))
         """The parameters that the outputs depend on."""
-        candidates = [call for call in self._calls if not is_general(call)]
-        layouts = dict(zip(candidates, self._layouts(candidates, steps), strict=True))
+        candidates = [call for call in self._calls if not issubclass(call.use.rule, general)]
+        layouts = dict(zip(candidates, self._layouts(candidates, steps, batch), strict=True))
         shared = [call for call in self._calls if layouts.get(call) is None]
         self.mixes_samples = any(call.shape[:1] == outputs.shape[:1] for call in shared)
         """Whether a sample's outputs seem to depend on another's inputs, as a node's on its neighbours'."""
         self.rest = self._loose.union(*map(_names, shared))
-        """The parameters that `layers` leaves to the general path. They never share a layer with others."""
-        while (
-            more := {n for call in self._calls if _names(call) & self.rest for n in _names(call)} - self.rest
-        ):
+        """The parameters that `layers` leaves to the general path."""
+        # A call's weight and bias go the same way, and take along every other call that shares one.
+        while more := {n for c in self._calls if _names(c) & self.rest for n in _names(c)} - self.rest:
             self.rest |= more
         calls = (
             dataclasses.replace(call, layout=layout)
@@ -70,7 +72,7 @@ class Gradients:
         return self._grouped(calls, samples=1) + self.without_rules(self._loose.intersection(names))
 
     def without_rules(self, names: Collection[str]) -> list[Layer]:
-        """Like `of_one_sample`, but autograd forms the gradients. Each parameter is the bias of a zero."""
+        """Like `of_one_sample`, with no rule: each parameter poses as a bias, whose gradient is its own."""
         layers: list[Layer] = []
         for name, parameter in self._parameters.items():
             if name in names:
@@ -100,13 +102,15 @@ class Gradients:
             for call, g in zip(calls, found, strict=True)
         ]
 
-    def _layouts(self, calls: list[Call], steps: tuple[str, ...]) -> Sequence[Layout | None]:
+    def _layouts(self, calls: list[Call], steps: tuple[str, ...], batch: Batch) -> Sequence[Layout | None]:
         samples = len(self.outputs)
         if samples == 1 or not calls:
             return ["by sample"] * len(calls)
         known = _KNOWN_LAYOUTS.setdefault(self._model, {})
         graph = hash((steps, self.outputs.shape, *((call.shape, *call.weights.values()) for call in calls)))
-        if graph in known:
+        # In a batch of graphs, the same shapes may come with other sizes of graph.
+        is_fixed = batch.has_one_row_each(samples)
+        if is_fixed and graph in known:
             return known[graph]
 
         def backward(direction: Tensor) -> list[Tensor]:
@@ -117,10 +121,11 @@ class Gradients:
             owners = find_owners(self.outputs, backward)
         layouts = [None if each is None else layout_of(each, samples) for each in owners]
         regular: list[Layout] = [layout for layout in layouts if isinstance(layout, str)]
-        # A weight that is still zero may hide a path that mixes the samples.
+        # A weight that is still zero may hide a path that mixes the samples, and will show it once trained.
         gates = [call.use.weight for call in calls if "weight" in call.weights]
         if (
-            len(regular) == len(calls)
+            is_fixed
+            and len(regular) == len(calls)
             and not any(step.startswith(_ROUTING_STEPS) for step in steps)
             and all(each is not None and shows_every_sample(each, samples) for each in owners)
             and all(weight.any() for weight in (*gates, *map(self._parameters.__getitem__, self._loose)))
@@ -136,9 +141,8 @@ class Gradients:
             groups[call.use.rule, *call.weights.items()].append(call)
         owners = defaultdict(list)
         for name, module in self._model.named_modules():
-            owners[frozenset(p for p in module.parameters(recurse=False) if p.requires_grad)].append(
-                (name, module)
-            )
+            trained = (p for p in tensor_tables(module)[0].values() if p is not None and p.requires_grad)
+            owners[frozenset(trained)].append((name, module))
         layers = []
         for group in groups.values():
             rule, weights = group[0].use.rule, list(group[0].weights.values())

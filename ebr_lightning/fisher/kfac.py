@@ -19,22 +19,21 @@ from ebr_lightning.fisher.matrices import Norms, add_gram_, diagonal_norms, gram
 from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.structure import of_kind
 
+# Adding to a factor reads and writes all of it, so fewer rows than this wait for more.
+_FEWEST_ROWS = 256
+
 
 class Kfac(Diagonal):
     """A factor is (G, D, D), or (G, D) if only its diagonal is kept."""
 
     def __init__(self, model: nn.Module, options: FisherOptions) -> None:
         super().__init__(model, options)
+        self._waiting: dict[str, list[Tensor]] = {}
         elements = 0
         for module in model.modules():
             groups = module.groups if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) else 1
-            for name, weight in module.named_parameters(recurse=False):
-                if (
-                    "weight" in name
-                    and weight.ndim > 1
-                    and weight.requires_grad
-                    and not Embedding.is_rule_of(module)
-                ):
+            for weight in module.parameters(recurse=False):
+                if weight.ndim > 1 and weight.requires_grad and not Embedding.is_rule_of(module):
                     sizes = len(weight) // groups, weight.shape[1:].numel()
                     elements += sum(groups * size**2 for size in sizes if size <= options.max_factor_size)
         instead = "structure='diagonal', structure='trace' or a smaller max_factor_size"
@@ -45,6 +44,7 @@ class Kfac(Diagonal):
         factored = dict.fromkeys(layer for layer in layers if isinstance(layer, Affine | Embedding))
 
         def unfactored() -> Iterator[Pass]:
+            """Adds each pass to the factors G, and hands its other layers on to the diagonal."""
             for gradients in passes:
                 for layer, each in gradients:
                     if layer in factored:
@@ -66,14 +66,13 @@ class Kfac(Diagonal):
         self._add_factor(f"G/{layer.name}", rows, ones=False)
         if masks:
             if layer not in padding:
-                padding[layer] = torch.cat(
-                    [_padding(*each, masks) for each in zip(layer.calls, by_call, strict=True)]
-                )
+                calls = zip(layer.calls, by_call, strict=True)
+                padding[layer] = torch.cat([_padding(*each, masks) for each in calls])
             # A position that reaches the outputs is not this layer's padding, whatever a mask says.
             padding[layer] &= ~rows.any(dim=(0, 2))
 
     def _add_moments(self, layer: Layer) -> bool:
-        """Whether the layer had a shorter way to its A."""
+        """Add a convolution's A without cutting patches, if that can be done. Returns whether it was."""
         weight = layer.weights.get("weight")
         is_whole = weight is not None and weight.shape[1:].numel() <= self.options.max_factor_size
         moments = layer.input_moments() if is_whole and isinstance(layer, Convolution) else None
@@ -107,10 +106,21 @@ class Kfac(Diagonal):
             self.note(f"diagonal_factor/{_module_of(key.partition('/')[2])}", rows.device)
             return
         factor = self.slot(key, (groups, size + ones, size + ones), rows)
-        add_gram_(factor[:, :size, :size], rows)
+        self._waiting.setdefault(key, []).append(rows.detach())
+        if sum(each.shape[1] for each in self._waiting[key]) >= _FEWEST_ROWS:
+            self._add_waiting(key)
         if ones:
             factor[:, :size, size] += rows.sum(1)
             factor[:, size, size] += count
+
+    def _add_waiting(self, key: str) -> None:
+        rows = joined(self._waiting.pop(key), dim=1)
+        with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+            add_gram_(self.sums[key][:, : rows.shape[-1], : rows.shape[-1]], rows)
+
+    def finish(self) -> None:
+        for key in list(self._waiting):
+            self._add_waiting(key)
 
     @staticmethod
     def blocks(sums: Mapping[str, Tensor]) -> list[tuple[str, Norms]]:

@@ -20,7 +20,7 @@ from ebr_lightning.fisher.rows import Layout, by_sample
 from ebr_lightning.fisher.weights import Weight
 
 # A CPU forms this many elements of per-example gradients at a time, so that they stay in its cache.
-_ELEMENTS_AT_ONCE = 2**19
+_ELEMENTS_AT_ONCE = 2**18
 
 
 class Use(NamedTuple):
@@ -118,8 +118,11 @@ def parts(g: Tensor, elements_per_sample: int) -> Iterator[slice]:
 
 
 def summed_squares(per_example: Iterator[Tensor], summed: bool) -> Tensor:
-    """Over the samples of all parts. With `summed`, over the entries too."""
-    return total(each.square().sum() if summed else each.square().sum(0) for each in per_example)
+    """Over the samples of all parts, of which the first is the longest. With `summed`, over entries too."""
+    squares = next(per_example).square()
+    for each in per_example:
+        squares[: len(each)].addcmul_(each, each)
+    return squares.sum() if summed else squares.sum(0)
 
 
 def total(terms: Iterator[Tensor]) -> Tensor:

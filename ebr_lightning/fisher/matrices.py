@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ebr_lightning.fisher import onednn
 
-_EIGENSOLVER_SIZE = 128
+# Up to this size, finding all eigenvalues is quicker than iterating for the top one.
+_EIGENSOLVER_SIZE = 64
 _LANCZOS_STEPS = 256
 
 
@@ -86,12 +87,12 @@ def _top_eigenvalue(matrix: Tensor) -> float:
         known = basis[: step + 1]
         vector = matrix @ vector
         overlaps = known @ vector
-        projected[step, : step + 1] = overlaps
+        projected[step, : step + 1] = overlaps.cpu()  # Apple's GPUs cannot convert to float64.
         vector = vector - overlaps @ known
         vector -= (known @ vector) @ known  # A second time, to remove the rounding errors of the first.
         length = vector.norm().item()
         values, vectors = torch.linalg.eigh(projected[: step + 1, : step + 1])
-        if length * vectors[-1, -1].abs() <= tolerance * values[-1]:
+        if length * abs(vectors[-1, -1].item()) <= tolerance * values[-1].item():
             break
         vector /= length
     return values[-1].item()

@@ -1,6 +1,8 @@
 """What to measure. `FisherInformation` says what each option means."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypedDict, get_args
 
 from ebr_lightning._core.checks import check_choice, check_count, check_integer, check_number
@@ -44,9 +46,14 @@ class FisherOptions:
         check_choice("likelihood", self.likelihood, get_args(LikelihoodName))
         for name in ("per_layer", "dropout"):
             check_choice(name, getattr(self, name), (True, False))
+        # NumPy scalars become plain numbers.
+        plain = partial(object.__setattr__, self)
         for name in ("mc_samples", "max_factor_size", "max_backward_passes"):
-            object.__setattr__(self, name, check_count(name, getattr(self, name)))
-        check_number("max_gigabytes", min(self.max_gigabytes, 1e30))  # Infinity lifts the limit.
-        check_integer("seed", self.seed)
-        if self.class_dim is not None and check_integer("class_dim", self.class_dim) == 0:
+            plain(name, check_count(name, getattr(self, name)))
+        plain("seed", check_integer("seed", self.seed))
+        if self.max_gigabytes != math.inf:
+            plain("max_gigabytes", check_number("max_gigabytes", self.max_gigabytes))
+        if self.class_dim is not None:
+            plain("class_dim", check_integer("class_dim", self.class_dim))
+        if self.class_dim == 0:
             raise ValueError("class_dim cannot be 0, where the outputs have their samples.")

@@ -1,6 +1,6 @@
 """Watches a forward pass for torch functions that apply weights and have a rule. No module is touched."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -40,19 +40,19 @@ class Recording(TorchFunctionMode):
 
     Args:
         only: The names of the parameters to follow. By default all that are trainable.
-        faster: Stand-ins for torch functions, which give the same results.
+        stand_in: Maps each torch function to what is to run in its place.
     """
 
     def __init__(
         self,
         model: nn.Module,
         only: Collection[str] | None = None,
-        faster: Mapping[Any, Callable[..., Any]] | None = None,
+        stand_in: Callable[[Any], Any] = lambda func: func,
     ) -> None:
-        self.model, self._faster = model, faster or {}
+        self.model, self._stand_in = model, stand_in
         named = model.named_parameters()
         self.names: dict[Tensor, str] = {
-            p: name for name, p in named if p.requires_grad and (only is None or name in only)
+            p: name for name, p in named if p.requires_grad and p.numel() and (only is None or name in only)
         }
         self.without_gradient: set[str] = set()
         """The parameters that were applied while gradients were off."""
@@ -67,7 +67,7 @@ class Recording(TorchFunctionMode):
                 return UNFUSED[func](*args, **kwargs)
         if func in _ADDITIONS and may_rewrite and len(args) == 2:
             args = self._with_own_lookups(*args), self._with_own_lookups(*args[::-1])
-        run = self._faster.get(func, func) if may_rewrite else func
+        run = self._stand_in(func) if may_rewrite else func
         if func not in RULES:
             return run(*args, **kwargs)
         operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
@@ -131,16 +131,16 @@ class Recording(TorchFunctionMode):
             self._recorded[edge.node] = _Recorded(calls, [source for _, source in sources], versions)
 
     def _with_own_lookups(self, term: Any, other: Any) -> Any:
-        """`term`, looked up for each sample if it is a position embedding that they would all share."""
+        """`term`, looked up once for each sample if it is a position embedding that all would share.
+
+        Shared rows would send the table down the general path, which is far slower.
+        """
         recorded = self._recorded.get(term.grad_fn) if isinstance(term, Tensor) and term.grad_fn else None
         if recorded is None or not isinstance(other, Tensor):
             return term
         use = recorded.calls[0].use
-        if (
-            use.rule is not Embedding
-            or use.settings["sparse"]
-            or version_of(use.input) != recorded.versions[0]
-        ):
+        is_unchanged = use.rule is Embedding and version_of(use.input) == recorded.versions[0]
+        if not is_unchanged or use.settings["sparse"]:
             return term
         rows = torch.broadcast_shapes(term.shape, other.shape)[:-1]
         if rows == term.shape[:-1]:

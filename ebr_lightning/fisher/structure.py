@@ -25,6 +25,9 @@ class Structure(ABC):
     def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
         """Add the backward passes through `layers`. `masks` are false at padding."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Complete `sums`, after the last call of `add`."""
+
     @staticmethod
     @abstractmethod
     def blocks(sums: Mapping[str, Tensor]) -> list[tuple[str, Norms]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ebr_lightning._core.private import fused_weight_norm
+from ebr_lightning.fisher.norms import weight_norm
 
 # From the projections of the input and of the hidden state, and the old state, to the new state.
 Step = Callable[..., list[Tensor]]
@@ -90,13 +91,8 @@ def _packed(
     return rows, *map(torch.stack, zip(*ends, strict=True))
 
 
-def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
-    """PyTorch's own saves the norms as constants, so its second derivative is silently wrong."""
-    return direction * (length / torch.norm_except_dim(direction, 2, dim))
-
-
 def _without_dispatch(function: Any) -> Callable[..., Any]:
-    """A copy that runs its own body, where the original hands itself to the active `TorchFunctionMode`."""
+    """A copy that runs its own body. The original hands itself back to the active `TorchFunctionMode`."""
     names = function.__globals__ | {"has_torch_function": lambda operands: False}
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
 

@@ -11,13 +11,13 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_count, check_number
+from ebr_lightning._core.checks import check_count, check_integer, check_number
 from ebr_lightning._core.graph import graph_of
 from ebr_lightning._core.isolation import unwrapped
 from ebr_lightning._core.patching import patched
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning.fisher import Batch
-from ebr_lightning.fisher.options import LikelihoodName, check_integer
+from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.options import checked
 from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
 from ebr_lightning.trainer.injection import PenaltyCallback, is_due
@@ -59,7 +59,7 @@ class GeometryCallback(PenaltyCallback):
         super().setup(trainer, pl_module, stage)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
-        # The steps at which the Trainer logs may never be those with the penalty.
+        # The Trainer may log only at steps that have no penalty, so every step offers the latest value.
         if self._latest is not None:
             self.record({f"geometry/{self.name}" + (f"/{self.model}" if self.model else ""): self._latest})
         super().on_train_batch_end(trainer, pl_module, *args)
@@ -83,16 +83,7 @@ class PassKeywords(TypedDict, total=False):
 
 
 class PassCallback(GeometryCallback):
-    """For penalties on predictions. It takes up the step's own calls of the model, so it never reads a batch.
-
-    Args:
-        model: The name of the submodule whose outputs are the predictions. By default the LightningModule if
-            the step calls it, or else the one child that holds all trainable parameters.
-        seed: With the rank and the batch's number, it fixes the penalty's random numbers. So a resumed run
-            draws the same ones, and the global generators are left alone.
-        likelihood: "categorical" or "bernoulli" for logits, "gaussian" for means of variance 1.
-        class_dim: Where categorical outputs have their classes. By default last.
-    """
+    """For penalties on predictions. It reuses the step's own calls of the model, and reads no batch."""
 
     def __init__(
         self,
@@ -105,13 +96,26 @@ class PassCallback(GeometryCallback):
         likelihood: LikelihoodName = "categorical",
         class_dim: int | None = None,
     ) -> None:
-        super().__init__(
-            strength, options | {"likelihood": likelihood, "class_dim": class_dim}, every_n_steps, model
-        )
+        """The options that every penalty on predictions takes. The penalty's function describes its own.
+
+        Args:
+            strength: The penalty's weight.
+            every_n_steps: Apply it at every n-th step only, n times as strongly.
+            model: The name of the submodule whose outputs are the predictions. By default the LightningModule
+                if the step calls it, or else the one child that holds all trainable parameters.
+            seed: With the rank and the batch's number, it fixes the penalty's random numbers. So a resumed
+                run draws the same ones, and the global generators are left alone.
+            likelihood: "categorical" or "bernoulli" for logits, "gaussian" for means of variance 1.
+            class_dim: Where categorical outputs have their classes. By default last.
+        """
+        options = options | {"likelihood": likelihood, "class_dim": class_dim}
+        super().__init__(strength, options, every_n_steps, model)
         self.seed = check_integer("seed", seed)
         self._passes: list[ForwardPass] | None = None  # None unless a step with the penalty is running
-        self._watched: list[int] = []  # the ids of the modules whose calls were last taken up
-        self._was_due = self._is_in_pass = self._has_found_pass = self._has_seen_loss = False
+        self._watched: list[int] = []  # the ids of the modules whose calls were last watched
+        self._was_due = self._is_in_pass = False
+        # A loss that no watched call leads to means that the penalty would silently be zero.
+        self._has_found_pass = self._has_seen_loss = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         super().setup(trainer, pl_module, stage)
@@ -188,7 +192,7 @@ class PassCallback(GeometryCallback):
         ]
 
     def _watch(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # In manual optimization a step's losses may all belong to other networks.
+        # In manual optimization the call is enough, as a step's losses may all train other networks.
         self._has_found_pass |= self._manual is not None
         if self._passes is None or self._is_in_pass or is_paused() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_format_version
+from ebr_lightning._core.checks import check_count, check_format_version
 from ebr_lightning._core.graph import graph_of
 from ebr_lightning.centering.marks import centered_layers, mark_centered
 from ebr_lightning.geometry.callback import GeometryCallback, PassCallback, PassKeywords
@@ -24,7 +24,12 @@ from ebr_lightning.geometry.trace import fisher_trace_penalty
 
 
 class FisherTraceCallback(PassCallback):
-    """Adds `fisher_trace_penalty`."""
+    """Adds `fisher_trace_penalty`.
+
+    Example:
+        >>> callback = FisherTraceCallback(0.003, likelihood="gaussian", every_n_steps=4)
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
+    """
 
     name, function = "fisher_trace", fisher_trace_penalty
 
@@ -107,17 +112,9 @@ class CurvatureCallback(PassCallback):
         tolerance: float = 0.01,
         **common: Unpack[PassKeywords],
     ) -> None:
-        super().__init__(
-            strength,
-            {
-                "damping": damping,
-                "probes": probes,
-                "orthonormal": orthonormal,
-                "iterations": iterations,
-                "tolerance": tolerance,
-            },
-            **common,
-        )
+        probing = {"probes": check_count("probes", probes), "orthonormal": orthonormal}
+        solving = {"damping": damping, "iterations": iterations, "tolerance": tolerance}
+        super().__init__(strength, probing | solving, **common)
 
 
 class PacBayesCallback(GeometryCallback):

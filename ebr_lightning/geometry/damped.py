@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_count
 from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.fisher.norms import PlainNorms
 from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.divergences import log_probabilities
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
-from ebr_lightning.geometry.plain_norms import PlainNorms
 from ebr_lightning.geometry.probes import random_signs
 
 
@@ -74,7 +74,7 @@ def curvature(
 
 
 class _Surface:
-    """Products with the derivatives of `points`, all by backward passes, which more operations support."""
+    """Products with the derivatives of `points`. They use backward passes, as forward mode has gaps."""
 
     def __init__(
         self,
@@ -86,6 +86,7 @@ class _Surface:
         class_dim: int | None,
     ) -> None:
         self.damping, self.iterations, self.tolerance = damping, iterations, tolerance
+        forward.check_has_second_derivative()
         self.weights = forward.parameters
         # Conjugate gradients do not converge on products that autocast has rounded.
         with own_arithmetic(forward.device):
@@ -102,14 +103,10 @@ class _Surface:
     def mean_squared_normal(
         self, probes: int, orthonormal: bool, generator: torch.Generator | None, needs_gradient: bool
     ) -> Tensor:
-        check_count(
-            "probes", probes
-        )  # Unlike the other penalties, this has no exact form for None to ask for.
+        check_count("probes", probes)  # None is no option here, as there is no exact form.
         with own_arithmetic(self.points.device):
-            return (
-                total(self._squared_normal(orthonormal, needs_gradient, generator) for _ in range(probes))
-                / probes
-            )
+            estimates = (self._squared_normal(orthonormal, needs_gradient, generator) for _ in range(probes))
+            return total(estimates) / probes
 
     def pull(self, vector: Tensor, create_graph: bool = False) -> Tensor:
         """J^T vector."""

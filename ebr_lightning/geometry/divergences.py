@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.pause import paused
-from ebr_lightning.fisher import LIKELIHOODS
 from ebr_lightning.fisher.batch import logits_of
+from ebr_lightning.fisher.likelihoods import LIKELIHOODS
 from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import random_signs

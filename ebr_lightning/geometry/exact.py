@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ebr_lightning.geometry.plain_norms import PlainNorms
+from ebr_lightning.fisher.norms import PlainNorms
 
 MAX_PARAMETERS = 256
 MAX_HESSIAN_ELEMENTS = 2**24

@@ -9,11 +9,10 @@ from torch.nn import functional
 
 from ebr_lightning._core.ranks import is_distributed, summed_over_ranks
 from ebr_lightning.fisher.kfac import Kfac
-from ebr_lightning.fisher.options import LikelihoodName
+from ebr_lightning.fisher.options import FisherOptions, LikelihoodName
 from ebr_lightning.fisher.structure import of_kind
 from ebr_lightning.geometry.passes import (
     ForwardPass,
-    options_of,
     own_arithmetic,
     pass_of,
     penalty_function,
@@ -44,14 +43,7 @@ def kfac_norm_penalty(
     The other arguments are those of `fisher_trace_penalty`.
     """
     forward = pass_of(model, inputs)
-    norm = pooled_kfac_norm(
-        [forward],
-        forward.device,
-        likelihood=likelihood,
-        class_dim=class_dim,
-        sync_ranks=sync_ranks,
-        generator=generator,
-    )
+    norm = pooled_kfac_norm([forward], forward.device, likelihood, class_dim, sync_ranks, generator)
     assert norm is not None
     return norm
 
@@ -59,13 +51,12 @@ def kfac_norm_penalty(
 def pooled_kfac_norm(
     passes: Sequence[ForwardPass],
     device: torch.device,
-    *,
     likelihood: LikelihoodName = "categorical",
     class_dim: int | None = None,
     sync_ranks: bool = True,
     generator: torch.Generator | None = None,
 ) -> Tensor | None:
-    """Of any number of passes. A rank with none still takes its turn in the all-reduce."""
+    """The norm over any number of passes. A rank with none still takes its turn in the all-reduce."""
     sums: dict[str, Tensor] = {}
     with own_arithmetic(device):
         for forward in passes:
@@ -95,7 +86,7 @@ def _factors(
 ) -> dict[str, Tensor]:
     outputs = forward.outputs(likelihood, class_dim)
     gradients = forward.gradients(outputs)
-    structure = _DifferentiableKfac(forward.model, options_of(likelihood, class_dim))
+    structure = _DifferentiableKfac(forward.model, FisherOptions())
     columns = list(directions(forward, outputs, likelihood, None, generator))
     general = gradients.of_one_sample(gradients.rest)
     for layers, vectors in ((gradients.layers, columns), (general, in_groups(forward, columns))):

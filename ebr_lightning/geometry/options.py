@@ -6,14 +6,22 @@ from typing import Any
 
 from torch import nn
 
-from ebr_lightning._core.checks import check_count, check_number
+from ebr_lightning._core.checks import check_choice, check_count, check_number
 from ebr_lightning.fisher import FisherOptions
 
 
 def checked(**options: Any) -> dict[str, Any]:
     """The options as plain Python values. Those with nothing to check pass as they are."""
-    FisherOptions(**{name: options[name] for name in ("likelihood", "class_dim") if name in options})
     return options | {name: _CHECKS[name](name, value) for name, value in options.items() if name in _CHECKS}
+
+
+def _as_in_the_metric(name: str, value: Any) -> Any:
+    return getattr(FisherOptions(**{name: value}), name)
+
+
+def _flag(name: str, value: Any) -> bool:
+    check_choice(name, value, (True, False))
+    return bool(value)
 
 
 def _probability(name: str, value: Any, allow_zero: bool = False) -> float:
@@ -24,6 +32,8 @@ def _probability(name: str, value: Any, allow_zero: bool = False) -> float:
 
 def _rates(name: str, value: Any) -> float | dict[str, float]:
     if isinstance(value, Mapping):
+        if not all(isinstance(layer, str) for layer in value):
+            raise TypeError(f"The keys of {name} must be the names of modules, not {list(value)}.")
         return {layer: _probability(name, rate, allow_zero=True) for layer, rate in value.items()}
     return _probability(name, value, allow_zero=True)
 
@@ -37,6 +47,8 @@ def _module(name: str, value: Any) -> nn.Module:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("iterations", "samples", "draws", "batch_size"), check_count),
     **dict.fromkeys(("spread", "temperature", "damping"), check_number),
+    **dict.fromkeys(("likelihood", "class_dim"), _as_in_the_metric),
+    **dict.fromkeys(("sync_ranks", "orthonormal"), _flag),
     "probes": lambda name, value: None if value is None else check_count(name, value),
     "lam": lambda name, value: None if value is None else check_number(name, value),
     "tolerance": partial(check_number, allow_zero=True),

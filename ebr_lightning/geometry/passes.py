@@ -21,10 +21,12 @@ from ebr_lightning._core.isolation import (
 )
 from ebr_lightning._core.pause import paused
 from ebr_lightning._core.private import BatchNorm, version_of
-from ebr_lightning.fisher import Batch, FisherOptions, Layer
+from ebr_lightning._core.ranks import is_distributed
+from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.batch import logits_of
 from ebr_lightning.fisher.forward import for_likelihood
 from ebr_lightning.fisher.gradients import Gradients
+from ebr_lightning.fisher.layer import Layer
 from ebr_lightning.fisher.recording import Recording, check_not_reentrant
 from ebr_lightning.geometry.options import checked
 
@@ -39,13 +41,17 @@ _NO_CHECKPOINTS = (
 class ForwardPass:
     """Runs `model(inputs)`. Given to a penalty in place of the inputs, it saves that penalty a forward pass.
 
-        forward = ForwardPass(model, x)
-        loss = criterion(forward.returned, y) + 0.01 * fisher_trace_penalty(model, forward)
-
     Args:
         model: Returns a tensor with the samples along its first dimension, or something with `logits`.
         inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments.
         call: What to run, if not `model` itself.
+
+    Example:
+        >>> from ebr_lightning.geometry import fisher_trace_penalty
+        >>> model = nn.Linear(4, 3)
+        >>> forward = ForwardPass(model, torch.randn(8, 4))
+        >>> loss = forward.returned.square().mean() + 0.01 * fisher_trace_penalty(model, forward)
+        >>> loss.backward()
     """
 
     def __init__(self, model: nn.Module, inputs: Any, call: Callable[..., Any] | None = None) -> None:
@@ -56,7 +62,7 @@ class ForwardPass:
             raise ValueError("The batch is empty.")
         self.device = next(self.model.parameters(), torch.empty(0)).device
         self._call = call or self.model
-        # What a repeat starts from, as the pass may change all three.
+        # The pass may change its inputs, the buffers and the random state, and `repeat` needs them as now.
         self._inputs = self.batch.map(torch.clone)
         self._buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         self._random_states = random_states([self.device])
@@ -91,22 +97,29 @@ class ForwardPass:
                 "The model's outputs were changed in place before the penalty could read them."
             )
         logits = self.logits if logits is None else logits
-        return for_likelihood(logits, self.batch, options_of(likelihood, class_dim))
+        return for_likelihood(logits, self.batch, likelihood, class_dim)
 
     def gradients(self, outputs: Tensor, general: tuple[type[Layer], ...] = ()) -> Gradients:
         """The ways to differentiate this pass's `outputs`. The rules in `general` are not to be used."""
         general = (Layer,) if self.uses_batch_statistics() else general
-        return Gradients(self._recording, outputs, lambda call: issubclass(call.use.rule, general))
+        return Gradients(self._recording, outputs, self.batch, general)
 
     def uses_batch_statistics(self) -> bool:
         """Whether a sample's outputs depend on the other samples."""
         norms = (module for module in self.model.modules() if isinstance(module, BatchNorm))
         return any(norm.training or norm.running_mean is None for norm in norms)
 
+    def check_has_second_derivative(self) -> None:
+        norms = (each for each in self.model.modules() if isinstance(each, nn.SyncBatchNorm))
+        if is_distributed() and any(norm.training for norm in norms):
+            raise ValueError(
+                "This penalty differentiates the model twice, which SyncBatchNorm does not support. Turn "
+                "sync_batchnorm off, or use perturbation_kl, which approximates the Fisher trace."
+            )
+
     def without_padding(self, values: Tensor) -> Tensor:
         """`values`, shaped like the outputs, with zeros where the inputs' attention mask has them."""
-        mask = self.batch.output_mask(self.model, values)
-        return values if mask is None else values.where(mask, 0)
+        return self.batch.without_padding(self.model, values)
 
     def inputs(self) -> Batch:
         """A copy of the inputs as they were before the pass."""
@@ -115,11 +128,9 @@ class ForwardPass:
     def repeat(self, weights: Mapping[Tensor, Tensor] | None = None, batch: Batch | None = None) -> Tensor:
         """The logits of the same pass, dropout masks included, with `weights` swapped in."""
         batch = batch or self.inputs()
-        replacements = {buffer: before.clone() for buffer, before in self._buffers.items()} | dict(
-            weights or {}
-        )
+        buffers = {buffer: before.clone() for buffer, before in self._buffers.items()}
         with (
-            unnoticed(self.model, replacements),
+            unnoticed(self.model, {**buffers, **(weights or {})}),
             twice_differentiable(self.model),
             own_random_numbers(self._random_states),
             torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS),
@@ -176,15 +187,10 @@ def twice_differentiable(model: nn.Module | None = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_arithmetic(device: torch.device) -> Iterator[None]:
-    """A penalty's own sums are in full precision, and its sigmoids are not the model's activations."""
+    """Keeps a penalty's own arithmetic out of autocast, and out of sight of regularizers and monitors."""
     with torch.autocast(device.type, enabled=False), paused():
         yield
 
 
 def cast(batch: Batch, dtype: torch.dtype) -> Batch:
     return batch.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-
-
-@functools.cache
-def options_of(likelihood: Any, class_dim: int | None) -> FisherOptions:
-    return FisherOptions(likelihood=likelihood, class_dim=class_dim)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ebr_lightning.fisher import LIKELIHOODS
 from ebr_lightning.fisher.gradients import in_turn
+from ebr_lightning.fisher.likelihoods import LIKELIHOODS
 from ebr_lightning.geometry.passes import ForwardPass
 
-# Every backward pass keeps its graph until the loss's own.
+# Each of a penalty's backward passes holds a graph in memory until `loss.backward()`, so they are limited.
 MAX_EXACT_PASSES = 128
 
 
@@ -41,6 +41,7 @@ def directions(
 
     Sampled labels would give the same value on average, but hide the probabilities from the gradient.
     """
+    forward.check_has_second_derivative()
     distribution = LIKELIHOODS[likelihood](outputs)
     if probes is not None:
         for _ in range(probes):

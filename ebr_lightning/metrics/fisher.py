@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ebr_lightning._core.ranks import is_distributed
-from ebr_lightning.fisher import Batch, FisherOptions, diagonal_factors, fisher_norms, fisher_sums, left_out
-from ebr_lightning.fisher.estimate import FROZEN
+from ebr_lightning.fisher import Batch, FisherOptions
+from ebr_lightning.fisher.estimate import FROZEN, fisher_norms, fisher_sums, left_out
 from ebr_lightning.fisher.options import FisherKeywords, FisherType, StructureName
 from ebr_lightning.fisher.structure import of_kind
 from ebr_lightning.metrics.base import AdditiveMetric, MetricKeywords
@@ -97,9 +97,8 @@ class FisherInformation(AdditiveMetric):
         if self.options.structure != "diagonal":
             raise ValueError(f"diagonal() needs structure='diagonal', not {self.options.structure!r}.")
         with self.sync_context(dist_sync_fn=self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return {
-                name: each / self.sums["samples"] for name, each in of_kind(self.sums, "diagonal").items()
-            }
+            sums = of_kind(self.sums, "diagonal")
+            return {name: each / self.sums["samples"] for name, each in sums.items()}
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -109,7 +108,7 @@ class FisherInformation(AdditiveMetric):
     @property
     def diagonal_factors(self) -> list[str]:
         """The layers with a Kronecker factor wider than `max_factor_size`. Their trace is not affected."""
-        return diagonal_factors(self.sums)
+        return list(of_kind(self.sums, "diagonal_factor"))
 
 
 def fisher_information(

@@ -23,12 +23,16 @@ class FisherMonitor(Monitor):
     `history` holds the run so far. See `Monitor` for the schedule.
 
     Args:
-        module: The name of the submodule that maps inputs to logits. By default the LightningModule itself.
+        model: The name of the submodule that maps inputs to logits. By default the LightningModule itself.
         inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
             takes the first item of a tuple or list, and any other batch whole.
         targets: Maps a batch to its labels, for fisher_type="empirical". The default takes the second item.
 
     The other options are those of `FisherInformation`, with `per_layer` on by default.
+
+    Example:
+        >>> monitor = FisherMonitor(every_n_steps=500, model="net", structure="trace")
+        >>> trainer = Trainer(callbacks=[monitor], logger=False)
     """
 
     group = "fisher"
@@ -40,37 +44,40 @@ class FisherMonitor(Monitor):
         *,
         on: Literal["train", "validation"] = "train",
         validation_batches: int | None = None,
-        module: str = "",
+        model: str | None = None,
         inputs: Callable[[Any], Any] = default_inputs,
-        targets: Callable[[Any], Tensor | None] = default_targets,
+        targets: Callable[[Any], Any] = default_targets,  # With a class here, YAML would leave a string.
         structure: StructureName = "kfac",
         fisher_type: FisherType = "mc",
         **options: Unpack[FisherKeywords],
     ) -> None:
         super().__init__(every_n_steps, on, validation_batches)
-        if not isinstance(module, str):
-            raise TypeError(f"module must be the name of a submodule, not a {type(module).__name__}.")
-        self.module, self.inputs, self.targets = module, inputs, targets
+        if not isinstance(model, str | None):
+            raise TypeError(f"model must be the name of a submodule, not a {type(model).__name__}.")
+        for name, function in {"inputs": inputs, "targets": targets}.items():
+            if not callable(function):
+                raise TypeError(f"{name} must be a function of the batch, not {function!r}.")
+        self.model, self.inputs, self.targets = model or "", inputs, targets
         options.setdefault("per_layer", True)
         self._metric = FisherInformation(structure, fisher_type, **options)
         self._deferred: Callable[[], None] | None = None
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__name__}[{self.on}]{self.module}"
+        return f"{type(self).__name__}[{self.on}]{self.model}"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         self._metric.reset()
         self._deferred = None
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        model = pl_module.get_submodule(self.module)
-        check_has_forward(model, "name the network in FisherMonitor(module=...)")
+        model = pl_module.get_submodule(self.model)
+        check_has_forward(model, "name the network in FisherMonitor(model=...)")
         if self.on == "train":
-            self._metric.reset()  # the module may have skipped the last batch
+            self._metric.reset()  # A batch that the module skipped was never measured, and left its sums.
         targets = self.targets(batch) if self._metric.options.fisher_type == "empirical" else None
         update = functools.partial(self._update, trainer, model, copied(self.inputs(batch)), targets)
-        # Lazy layers must draw their weights in the module's own step.
+        # Lazy layers draw their weights in the module's own step, so those are measured after it.
         self._deferred = update if any(map(awaits_first_call, model.modules())) else None
         if self._deferred is None:
             update()
@@ -82,19 +89,20 @@ class FisherMonitor(Monitor):
 
     def total_suffix(self, trainer: Trainer) -> str:
         peers = [each for each in trainer.callbacks if isinstance(each, FisherMonitor) and each.on == self.on]  # type: ignore[attr-defined]
-        return f"/{self.module}" if self.module and len(peers) > 1 else ""
+        return f"/{self.model}" if self.model and len(peers) > 1 else ""
 
     def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
-        with warnings.catch_warnings():  # a rank with no batch still takes its turn in the reduction
+        with warnings.catch_warnings():  # A rank with no batch must still take part in the reduction.
             warnings.filterwarnings("ignore", message=".*called before the ``update``")
             norms = self._metric.to(pl_module.device).compute()
         self._metric.reset()
         measurement: dict[str, dict[str, float]] = {}
-        model = unwrapped(pl_module.get_submodule(self.module))
+        model = unwrapped(pl_module.get_submodule(self.model))
         order = {name: i for i, (name, _) in enumerate(model.named_modules())}
         for key in sorted(norms, key=lambda key: order.get(key.partition("/")[2], len(order))):
             quantity, is_layer, layer = key.partition("/")
-            path = f"{self.module}.{layer}".replace("._orig_mod", "").strip(".")  # as without torch.compile
+            # A layer has the same name with and without torch.compile.
+            path = f"{self.model}.{layer}".replace("._orig_mod", "").strip(".")
             name = (path or "(model)") if is_layer else TOTAL
             measurement.setdefault(quantity, {})[name] = float(norms[key])
         return measurement

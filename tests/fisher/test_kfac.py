@@ -113,7 +113,7 @@ def test_wide_factors_keep_their_diagonal():
     assert metric.diagonal_factors == ["0"]
 
 
-@pytest.mark.parametrize("shape", [(1, 90, 300), (1, 5003, 40), (1, 3, 200), (2, 400, 150)])
+@pytest.mark.parametrize("shape", [(1, 90, 300), (1, 5003, 40), (1, 3, 200), (1, 300, 150), (2, 400, 150)])
 @pytest.mark.parametrize("use_onednn", [False, True])
 def test_gram_norms(shape, use_onednn, monkeypatch):
     monkeypatch.setattr(onednn, "ENABLED", use_onednn and torch.backends.mkldnn.is_available())

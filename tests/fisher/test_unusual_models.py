@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from ebr_lightning.fisher import onednn
 from ebr_lightning.geometry import fisher_trace_penalty
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
@@ -17,6 +18,14 @@ from tests.fisher.reference import assert_same, dense_fisher, expected_results, 
 def layers(*names):
     torch.manual_seed(0)
     return {name: nn.Linear(3, 3, dtype=torch.float64) for name in names}
+
+
+def squared_gradients(values, model):
+    by_value = (
+        torch.autograd.grad(each, list(model.parameters()), retain_graph=True, materialize_grads=True)
+        for each in values
+    )
+    return sum(gradient.square().sum() for gradients in by_value for gradient in gradients)
 
 
 def reverses(m, x):
@@ -146,17 +155,55 @@ def test_inputs_that_do_not_have_one_row_a_sample(case, structure):
         assert_same({"trace": fisher_trace_penalty(model, inputs, probes=None).detach()}, actual)
 
 
+def test_graphs_of_equal_size_say_nothing_about_the_next_batch():
+    model = Net(lambda m, x, members: m.head(members.T @ m.first(x).tanh()), **layers("first", "head"))
+    x = torch.randn(6, 3).double()
+    for graphs in ([0, 0, 1, 1, 2, 2], [0, 1, 1, 1, 2, 2]):
+        inputs = x, nn.functional.one_hot(torch.tensor(graphs)).double()
+        actual = fisher_information(model, inputs, structure="trace", fisher_type="exact")
+        assert_same(actual, {"trace": joint_fisher(model, model(*inputs))[0].trace()})
+
+
+def predicts_forces(m, x):
+    x = x.detach().requires_grad_()
+    energy = m.head(m.first(x).tanh()).sum()
+    return torch.autograd.grad(energy, x, create_graph=True)[0].sum(1)[:, :2]
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        predicts_forces,
+        lambda m, x: m.head(torch.vmap(m.first)(x).tanh()).sum(1),
+        lambda m, x: m.head(m.first(x.transpose(0, 1)).relu_()).sum(0),
+    ],
+    ids=["forces", "vmap", "in place"],
+)
+def test_products_by_onednn_serve_wherever_linear_does(wiring, monkeypatch):
+    monkeypatch.setattr(onednn, "ENABLED", torch.backends.mkldnn.is_available())
+    model, x = Net(wiring, first=nn.Linear(128, 128), head=nn.Linear(128, 2)), torch.randn(2, 170, 128)
+    options = {"structure": "trace", "fisher_type": "exact", "likelihood": "gaussian"}
+    actual = fisher_information(model, x, **options)
+    assert_same(
+        actual, {"trace": squared_gradients(model.double()(x.double()).flatten(), model) / 2}, rel=1e-4
+    )
+
+
+def test_a_parameter_with_no_entries():
+    model = Net(
+        lambda m, x: m.first(x) + m.dummy.sum(), dummy=nn.Parameter(torch.empty(0)), **layers("first")
+    )
+    x = torch.randn(4, 3).double()
+    actual = fisher_information(model, x, structure="trace", fisher_type="exact")
+    assert_same(actual, {"trace": dense_fisher(model.first, x)[0].trace()})
+
+
 def test_unlabelled_nodes_do_not_count_but_still_send_messages():
     model = Net(passes_messages, slope=nn.PReLU().double(), **layers("first", "second", "head"))
     x, targets = torch.randn(9, 3).double(), torch.tensor([-100, 1, 2] * 3)
     losses = nn.functional.cross_entropy(model(x, EDGES), targets, reduction="none")
-    squares = [
-        g.square().sum()
-        for loss in losses
-        for g in torch.autograd.grad(loss, model.parameters(), retain_graph=True)
-    ]
     actual = fisher_information(model, (x, EDGES), targets, structure="trace", fisher_type="empirical")
-    assert_same(actual, {"trace": sum(squares) / 6})
+    assert_same(actual, {"trace": squared_gradients(losses, model) / 6})
 
 
 def test_a_complex_parameter_counts_as_two_real_ones():

@@ -7,6 +7,7 @@ import inspect
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,8 +20,8 @@ from torch.utils.data import DataLoader
 
 from ebr_lightning import CenteringCallback, EBRCallback, geometry
 from tests.fisher.models import Net
-from tests.fisher.test_monitor import from_yaml
 from tests.geometry.harness import PENALTIES, Classifier, callback_for
+from tests.monitors.test_fisher import from_yaml
 from tests.reference import DEVICE
 from tests.trainer.harness import (
     SETTINGS,
@@ -318,6 +319,10 @@ def test_mistakes_are_named():
         ("perturbation", "spread", -1),
         ("distillation", "teacher", "teacher.pt"),
         ("curvature", "seed", None),
+        ("curvature", "probes", None),
+        ("curvature", "orthonormal", "no"),
+        ("kfac", "sync_ranks", "False"),
+        ("dropout", "rate", {0: 0.1}),
         ("pac_bayes", "epsilon", 5),
     ],
 )
@@ -325,6 +330,15 @@ def test_options_are_checked_at_construction(name, option, value):
     kind, strength, options = PENALTIES[name]
     with pytest.raises((TypeError, ValueError), match=option):
         kind(strength, **options | {option: value})
+
+
+def test_numpy_scalars_and_whole_floats_become_plain_numbers():
+    given = {"probes": 2.0, "iterations": np.int64(3), "damping": np.float32(0.5), "class_dim": np.int8(1)}
+    callback = geometry.CurvatureCallback(
+        np.float32(0.25), every_n_steps=np.int32(2), seed=np.int64(1), **given
+    )
+    found = [callback.strength, callback.every_n_steps, callback.seed, *map(callback.options.get, given)]
+    assert repr(found) == "[0.25, 2, 1, 2, 3, 0.5, 1]"
 
 
 @pytest.mark.parametrize("name", PENALTIES)

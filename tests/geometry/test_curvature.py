@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from ebr_lightning.fisher.norms import PlainNorms
 from ebr_lightning.geometry import curvature, curvature_penalty, second_fundamental_form_norm
-from ebr_lightning.geometry.plain_norms import PlainNorms
 from tests.fisher.models import build
 from tests.geometry.reference import (
     as_function,

@@ -1,5 +1,6 @@
 """The trace, K-FAC and dropout penalties against closed forms, dense matrices and the metric."""
 
+import functools
 import itertools
 import math
 
@@ -18,6 +19,8 @@ from tests.geometry.reference import (
     relative_error,
     seeded,
 )
+
+EXACT_TRACE = functools.partial(fisher_trace_penalty, probes=None)
 
 
 def test_softmax_regression_at_zero():
@@ -49,21 +52,9 @@ def test_exact_penalties_equal_the_metric(name):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "mlp",
-        "cnn",
-        "frozen",
-        "tied",
-        "layer, RMS norm",
-        "batch norm",
-        "cross-attention",
-        "packed experts",
-        "prototypes",
-        "wide cnn",
-    ],
-)
-@pytest.mark.parametrize("penalty", [fisher_trace_penalty, kfac_norm_penalty])
+    "name", [name for name in CASES if name != "embedding"]
+)  # Its padding row is not trained.
+@pytest.mark.parametrize("penalty", [fisher_trace_penalty, EXACT_TRACE, kfac_norm_penalty])
 def test_gradients_match_finite_differences(penalty, name):
     model, x = build(name)
     assert_gradient_matches_differences(lambda: penalty(model, x, generator=seeded()), model)
@@ -109,12 +100,14 @@ def test_many_probes_approach_the_exact_gradient():
 
 
 @pytest.mark.parametrize("penalty", [fisher_trace_penalty, kfac_norm_penalty])
-def test_dead_layers_and_confident_models_have_finite_gradients(penalty):
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
+def test_dead_layers_and_confident_models_have_finite_gradients(penalty, likelihood):
     model, x = build("mlp")
+    model, x = model.float(), x.float()
     model[-1].weight.data *= 1e6
-    assert gradient(penalty(model, x), model).isfinite().all()
+    assert gradient(penalty(model, x, likelihood=likelihood), model).isfinite().all()
     model[2].weight.data *= 0
-    assert gradient(penalty(model, x), model).isfinite().all()
+    assert gradient(penalty(model, x, likelihood=likelihood), model).isfinite().all()
 
 
 def test_past_the_limit_on_passes_weights_with_no_rule_are_estimated():

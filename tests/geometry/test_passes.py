@@ -1,5 +1,6 @@
 """What every penalty on predictions has in common."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -177,6 +178,17 @@ def test_a_hugging_face_model_with_dropout(name):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(*build("mlp"))
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+def test_synchronized_batch_norm_is_refused_where_it_would_be_differentiated_twice(name, monkeypatch):
+    model, x = build("batch norm")
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    monkeypatch.setattr("ebr_lightning.geometry.passes.is_distributed", lambda: True)
+    is_refused = name != "perturbation"
+    with pytest.raises(ValueError, match="sync_batchnorm") if is_refused else contextlib.nullcontext():
+        PENALTIES[name](model, x)
+    assert PENALTIES[name](model.eval(), x) > 0
 
 
 def test_random_signs_are_white():

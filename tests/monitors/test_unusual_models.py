@@ -80,13 +80,11 @@ def test_lazy_layers_train_as_without_the_fisher_monitor():
 
 
 def test_a_fisher_monitor_for_each_network():
-    monitors = [FisherMonitor(module=f"blocks.{index}", likelihood="gaussian") for index in range(2)]
+    monitors = [FisherMonitor(model=f"blocks.{index}", likelihood="gaussian") for index in range(2)]
     trainer = make_trainer(callbacks=monitors)
     trainer.fit(Net(), loader())
     for monitor in monitors:
-        assert (
-            trainer.callback_metrics[f"fisher/trace/{monitor.module}"] == monitor.history.series("trace")[0]
-        )
+        assert trainer.callback_metrics[f"fisher/trace/{monitor.model}"] == monitor.history.series("trace")[0]
 
 
 def test_compiling_a_child_changes_no_name():

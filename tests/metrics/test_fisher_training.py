@@ -134,16 +134,27 @@ def test_model_set_up_by_fabric(precision):
     assert_same(fisher_information(wrapped, x.float(), per_layer=True), expected)
 
 
-@pytest.mark.parametrize("is_autocast", [True, False])
-def test_small_layers_do_not_underflow_in_float16(is_autocast):
+@pytest.mark.parametrize("way", ["autocast", "autocast in forward", "weights"])
+def test_small_layers_do_not_underflow_in_float16(way):
     layers = [module for _ in range(16) for module in (nn.Linear(4, 4), nn.Sigmoid())]
     model, x = nn.Sequential(*layers, nn.Linear(4, 3)).half(), torch.randn(8, 4).half()
     options = {"structure": "trace", "fisher_type": "exact", "per_layer": True}
     expected = fisher_information(copy.deepcopy(model).double(), x.double(), **options)
-    with torch.autocast("cpu", torch.float16, enabled=is_autocast):
-        actual = fisher_information(model.float() if is_autocast else model, x, **options)
+    dtype = torch.float16 if way == "weights" else torch.float32
+    if way == "autocast in forward":
+        model.forward, x = torch.autocast("cpu", torch.float16)(model.forward), x.float()
+    with torch.autocast("cpu", torch.float16, enabled=way == "autocast"):
+        actual = fisher_information(model.to(dtype), x, **options)
     assert 0 < expected["trace/0"] < 1e-20
-    assert {key: float(value / expected[key]) for key, value in actual.items()} == pytest.approx(
-        dict.fromkeys(expected, 1), rel=1e-4
-    )
-    assert model[0].weight.dtype == (torch.float32 if is_autocast else torch.float16)
+    ratios = {key: float(value / expected[key]) for key, value in actual.items()}
+    assert ratios == pytest.approx(dict.fromkeys(expected, 1), rel=1e-4)
+    assert model[0].weight.dtype == dtype
+
+
+@pytest.mark.parametrize("structure", ["kfac", "diagonal", "full", "trace"])
+def test_a_float32_model_needs_no_float64_state_which_apple_gpus_lack(structure):
+    model, x = build("batch norm")
+    metric = FisherInformation(structure)
+    results = metric(model.float(), x.float())
+    dtypes = {each.dtype for each in (*results.values(), *metric.metric_state.values())}
+    assert dtypes == {torch.float32, torch.int64}

@@ -1,38 +1,17 @@
-"""`FisherMonitor`'s options, and the state that release 0.1.0 stored."""
+"""The metric's state as release 0.1.0 stored it."""
 
-import dataclasses
 import io
 from pathlib import Path
 
-import lightning
 import pytest
 import torch
-import yaml
-from jsonargparse import ArgumentParser
 from torch import nn
 
-from ebr_lightning import FisherMonitor
-from ebr_lightning.fisher.options import FisherKeywords, FisherOptions
 from ebr_lightning.metrics import FisherInformation
 from tests.fisher.reference import assert_same
 
 # The models' weights, a batch, and for each structure the metric's state and results after that batch.
 STORED = torch.load(Path(__file__).parents[1] / "data" / "fisher_state_0.1.0.pt", weights_only=True)
-
-
-def from_yaml(class_path, **init_args):
-    """As LightningCLI makes a callback."""
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--callback", type=lightning.Callback)
-    config = parser.parse_string(yaml.dump({"callback": {"class_path": class_path, "init_args": init_args}}))
-    return parser.instantiate(parser.parse_string(parser.dump(config))).callback
-
-
-def test_every_option_can_be_set_from_yaml():
-    options = FisherOptions("trace", "exact", "gaussian", 2, 1, False, True, 3, 4, 0.5, 6)
-    assert from_yaml("ebr_lightning.FisherMonitor", **dataclasses.asdict(options))._metric.options == options
-    assert from_yaml("ebr_lightning.FisherMonitor")._metric.options == FisherOptions(per_layer=True)
-    assert set(FisherKeywords.__annotations__) == set(vars(options)) - {"structure", "fisher_type"}
 
 
 def stored_model(with_slope):
@@ -68,11 +47,3 @@ def test_a_pickled_metric_loads():
     metric = torch.load(io.BytesIO(STORED["pickled"].numpy().tobytes()), weights_only=False)
     metric.update(stored_model(with_slope=False), STORED["batch"])
     assert_same(metric.compute(), STORED["kfac"][1], rel=1e-5)
-
-
-def test_a_stored_monitor_loads_whole():
-    monitor = FisherMonitor(module="net")
-    monitor.load_state_dict(STORED["monitor"][monitor.state_key])
-    assert monitor.history.steps == [0, 1]
-    stored, history = STORED["monitor"][monitor.state_key]["history"], monitor.state_dict()["history"]
-    assert repr(history) == repr(stored)
