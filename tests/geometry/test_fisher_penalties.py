@@ -51,9 +51,8 @@ def test_exact_penalties_equal_the_metric(name):
     torch.testing.assert_close(kfac_norm_penalty(model, x), norm)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CASES if name != "embedding"]
-)  # Its padding row is not trained.
+# One of these has a padding row, which is not trained, and the other draws new dropout masks.
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("embedding", "flat batch norm")])
 @pytest.mark.parametrize("penalty", [fisher_trace_penalty, EXACT_TRACE, kfac_norm_penalty])
 def test_gradients_match_finite_differences(penalty, name):
     model, x = build(name)
