@@ -3,13 +3,17 @@
 `docs/method.md` gives the measurements behind the defaults.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, get_args
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypedDict, TypeVar, get_args
 
 from ebr_kernels import Backend, Mode, Rule
 from ebr_lightning._core.checks import check_choice, check_count, check_number
 from ebr_lightning.tracing import Layers, Masks
+from ebr_lightning.tracing.selection import as_selectors, check_selector
+
+Documented = TypeVar("Documented")
 
 # The paper's rule gives 0.01 at ten classes, which is too little to hold tanh nets at high learning rates.
 THRESHOLD_FRACTION = 0.04
@@ -46,7 +50,8 @@ class Settings:
         num_classes: Requires `0.1 / num_classes` of the rows, as the paper does.
         class_counts: Samples in each class, as a sequence or by class. Requires a tenth of the rarest
             class's share of the rows.
-        strength: The penalty's weight. The default depends on the activation and the layer's width.
+        strength: The penalty's weight. The default depends on the activation and the layer's width, and
+            follows the size of the loss's gradient from the second step on.
         mode: "softmin", or "min" for the paper's Equation 1.
         revive: Whether to push a hyperplane that has left the data back towards it.
     """
@@ -131,8 +136,8 @@ class Options(Settings):
             `{"encoder.*": {"strength": 0.01}}`. Later entries win.
         schedule: Maps the optimizer step to a factor on every strength.
         every_n_steps: Apply the penalty at every n-th step only, n times as strongly.
-        mask: Maps a batch to a tensor that is nonzero at the rows that count, such as an attention mask; or
-            to a dict of such tensors by layer name or glob.
+        mask: Maps a batch to a tensor that is nonzero at the rows that count, to a dict of such tensors by
+            layer name or glob, or to None for all rows. The default takes the `attention_mask`, if any.
         sync_ranks: Whether to sum evidence over all ranks, so that the split of a batch does not matter.
         backend: "auto" takes Triton on CUDA and Numba on a CPU, and PyTorch where neither can run.
     """
@@ -150,7 +155,14 @@ class Options(Settings):
         self._set("every_n_steps", check_count("every_n_steps", self.every_n_steps))
         check_choice("backend", self.backend, get_args(Backend))
         check_choice("sync_ranks", self.sync_ranks, (True, False))
-        for changes in (self.overrides or {}).values():
+        if self.layers is not None:
+            selectors = as_selectors(self.layers)
+            if isinstance(self.layers, Iterator):  # it can be read only once
+                self._set("layers", selectors)
+        if not isinstance(self.overrides, Mapping | None):
+            raise TypeError(f"overrides must be a dict of settings by layer, not {self.overrides!r}.")
+        for selector, changes in (self.overrides or {}).items():
+            check_selector(selector, "overrides")
             if not isinstance(changes, Mapping):
                 raise TypeError(
                     f"Each of overrides must be a dict such as {{'strength': 0.1}}, not {changes!r}."
@@ -159,6 +171,39 @@ class Options(Settings):
         for name, argument in (("schedule", "step"), ("mask", "batch")):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} must be a function of the {argument}, not {getattr(self, name)!r}.")
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options` as keyword arguments, for editors and LightningCLI."""
+
+    threshold: float | None
+    threshold_fraction: float | None
+    num_classes: int | None
+    class_counts: Sequence[float] | Mapping[Any, float] | None
+    strength: float | None
+    mode: Mode
+    revive: bool
+    layers: Layers | None
+    overrides: Mapping[Any, Mapping[str, Any]] | None
+    schedule: Callable[[int], float] | None
+    every_n_steps: int
+    mask: Callable[[Any], Masks] | None
+    sync_ranks: bool
+    backend: Backend
+
+
+def combined(options: Options | None, keywords: OptionKeywords) -> Options:
+    """`options`, or the defaults, with `keywords` in place of some."""
+    if not isinstance(options, Options | None):
+        raise TypeError(f"Give options by keyword or as an Options object, not as {options!r}.")
+    return replace(options or Options(), **keywords)
+
+
+def lists_options(taker: Documented) -> Documented:
+    """Adds the options' descriptions to the docstring of a class or function that takes them."""
+    listed = [inspect.cleandoc(each.__doc__ or "").partition("Args:")[2] for each in (Settings, Options)]
+    taker.__doc__ = f"{inspect.cleandoc(taker.__doc__ or '')}\n\nKeyword Args:{''.join(listed)}"
+    return taker
 
 
 def _plain(number: Any) -> Any:

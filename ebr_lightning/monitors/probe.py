@@ -15,7 +15,7 @@ from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.sample import sample_of
 from ebr_lightning.monitors.totals import Seen, Totals
 from ebr_lightning.tracing import Layers, Listener, Masks, Site, Tap, Tracer, Verdict, Watcher
-from ebr_lightning.tracing.masks import mask_holder, mask_obstacles, rows_of
+from ebr_lightning.tracing.masks import mask_for, mask_obstacles, mask_of, rows_of
 from ebr_lightning.tracing.plan import FEEDS_FROZEN, GATE, NOT_LAYERS, OUTPUT
 from ebr_lightning.tracing.watcher import Activate
 
@@ -34,8 +34,7 @@ class Probe(Listener):
         sync_ranks: bool,
     ) -> None:
         self.model, self._threshold_fraction = model, threshold_fraction
-        self.tracer = Tracer(model, self, layers)
-        self._mask = mask
+        self.tracer = Tracer(model, self, layers, mask=mask)
         self._unseen = dict(self.tracer.unreachable)
         self._totals = Totals(threshold_fraction, sync_ranks)
 
@@ -43,13 +42,12 @@ class Probe(Listener):
     def watching(self, batch: Any) -> Iterator[None]:
         """Adds the forward passes inside to the sums."""
         try:
-            self.tracer.set_masks(None if self._mask is None else self._mask(batch))
+            self.tracer.set_batch(batch)
             # One eager batch now and then costs far less than compiling the model a second time.
             with uncompiled(), self.tracer, self.tracer.watching():
                 yield
             self._add_layers()
         finally:
-            self.tracer.set_masks(None)
             self.tracer.rewind()
 
     def diagnosis(self, loss: float | None = None) -> Diagnosis | None:
@@ -76,7 +74,7 @@ class Probe(Listener):
         if not (source is None or source.selected or site.host.selected) or not z.numel():
             return activate(z), None
         must_wait = source is None and self.tracer.masks_differ
-        mask = mask_holder(source, site.host).mask
+        mask = mask_for(source, site.host)
         before = z.detach().clone() if must_wait else self._see(site, z, mask, is_input=True)
         y = output = activate(z)
         if site.kind.name == "topk":
@@ -103,14 +101,14 @@ class Probe(Listener):
             elif call.kept is not None:
                 calls.append((verdict, call))
         seen = []
-        obstacles = mask_obstacles([(verdict, call.shape) for verdict, call in calls])
+        obstacles = mask_obstacles(calls)
         for (verdict, call), obstacle in zip(calls, obstacles, strict=True):
             site, (must_wait, before, after) = verdict.site, call.kept
             if obstacle is not None:
                 self._unseen[verdict.name] = obstacle
                 continue
             if must_wait:
-                mask = mask_holder(verdict.source, site.host).mask
+                mask = mask_of(verdict, call)
                 before, after = self._see(site, before, mask, True), self._see(site, after, mask, False)
             seen.append((verdict, before, after))
         self._totals.add_layers(seen)

@@ -1,44 +1,45 @@
 """From a model's tape to its penalty. The regularizer and the callback each drive one of these."""
 
 import functools
+import statistics
 import warnings
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ebr_kernels import Part, Pool, backend_name, pooled_penalty
+from ebr_kernels import Pool, pooled_penalty
 from ebr_lightning._core.checks import check_format_version, check_number
 from ebr_lightning._core.private import DisableTorchFunction
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.options import Options
+from ebr_lightning.regularizer.choice import Choice, choose
 from ebr_lightning.regularizer.ranks import AllReduce, RankSum
 from ebr_lightning.regularizer.recorder import Recorder
-from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Row, Table
-from ebr_lightning.tracing import Call, Plan, Tap, Tracer, Verdict
-from ebr_lightning.tracing.masks import mask_holder, mask_obstacles, rows_of
-from ebr_lightning.tracing.plan import FEEDS_FROZEN, OUTPUT
+from ebr_lightning.regularizer.strength import LastLayer, TaskScale
+from ebr_lightning.regularizer.table import UNREACHED, UNSELECTED, Layer, Table
+from ebr_lightning.tracing import Call, Plan, Tap, Tracer
+from ebr_lightning.tracing.masks import mask_of, rows_of
+from ebr_lightning.tracing.plan import OUTPUT
 from ebr_lightning.tracing.tape import Flow
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MAX_CHOICES = 256
+_GAUGED_ACTIVATIONS = 256  # the last so many of each compiled graph
 _ALL = -1  # in place of a loss's entry
 
 
-class _Choice(NamedTuple):
-    """Which of a plan's calls are penalized. Steps that run alike share one."""
+class _Weighted(NamedTuple):
+    """A choice's layers at the strengths of one revision of the `TaskScale`."""
 
-    picks: tuple[tuple[int, Verdict, Layer], ...]
-    """Each penalized call's position among the tape's calls."""
-    waiting: tuple[int, ...]
-    """The positions of the calls that the loss does not reach."""
-    layers: tuple[Layer, ...]
-    rows: tuple[Row, ...]
-    pools: dict[tuple[Layer, ...] | None, Pool]
-    """By the order of layers that the ranks agreed on. None if there is one process."""
+    revision: int
+    pool: Pool
+    factor: float
+    """On the whole pool, so that it need not be built again while all layers' factors move together."""
+    shares: tuple[float, ...]
+    mean_strength: float
 
 
 class Engine:
@@ -47,16 +48,24 @@ class Engine:
     def __init__(self, model: nn.Module, options: Options, scoped: bool) -> None:
         self.options, self._model = options, model
         self.recorder = Recorder(options.backend, None if scoped else model)
-        self.tracer = Tracer(model, self.recorder, options.layers, scoped)
+        self.tracer = Tracer(model, self.recorder, options.layers, scoped, options.mask)
         self.table = Table(self.tracer, options)
         self.shortfall: Tensor | None = None
+        self.strength: float | None = None
+        """In the last penalty, on average over its layers."""
         self.missed: tuple[Tap, ...] = ()
         """See `Plan.missed`. Of the last penalty."""
         self.has_real_batches = True
         """False while a tuner tries out batch sizes."""
         self._rank_sum = RankSum(self.tracer.taps)
-        self._choices: dict[tuple, _Choice] = {}
-        self._last_choice: _Choice | None = None
+        self._task = TaskScale()
+        changes = (options.overrides or {}).values()
+        self._follows_task = any(options.overridden(each).strength is None for each in ({}, *changes))
+        if self._follows_task:
+            self._place_gauge(self.zero().device)
+        self._choices: dict[tuple, tuple[Choice, dict[tuple[Layer, ...], _Weighted]]] = {}
+        self._last_choice: Choice | None = None
+        self._last_step: int | None = None
         self._has_batch = self._batch_size_checked = self._has_warned = False
         self._has_run = self._has_penalized = False  # in this step
 
@@ -75,47 +84,68 @@ class Engine:
             )
 
     def set_batch(self, batch: Any) -> None:
-        if self.options.mask is not None:
-            self.tracer.set_masks(self.options.mask(batch))
-            self._has_batch = True
+        self.tracer.set_batch(batch)
+        self._has_batch = True
 
     def penalty(self, step: int | None, loss: Tensor | None, ignored: Collection[Tap] = ()) -> Tensor:
         """The penalty of the calls on the tape, which it uses up.
 
         Args:
-            step: The optimizer step, for the schedule.
+            step: The optimizer step, for the schedule. The default strength stays the same within one.
             loss: Calls that it does not depend on wait for another. None takes all.
             ignored: Sources that count as no part of the model.
         """
         with DisableTorchFunction():
-            scale = self._scale(step)
-            plan, calls, choice = self._choose(loss, ignored)
+            scale, is_synced = self._scheduled(step), self.is_synced
+            if step is None or step != self._last_step:
+                self._last_step = step
+                self._task.update(is_synced)
+            must_measure = self._follows_task and self._task.advance()
+            plan, calls, choice, weightings = self._choose(loss, ignored)
             tensors, masks = self._inputs(choice, calls)
 
-            def pooled(
-                order: tuple[Layer, ...] | None, all_reduce: AllReduce | None
-            ) -> tuple[Tensor, Tensor]:
-                pool = choice.pools.get(order) or choice.pools.setdefault(order, _pool(choice, calls, order))
-                like = None if tensors else self.zero()
-                return pooled_penalty(pool, tensors, masks, scale, all_reduce, self.options.backend, like)
+            def pooled(order: tuple[Layer, ...], all_reduce: AllReduce | None) -> tuple[Tensor, Tensor]:
+                key = order if is_synced else ()
+                weighted = weightings.get(key)
+                if weighted is None or weighted.revision != self._task.revision:
+                    weighted = weightings[key] = self._weighted(choice, order, weighted)
+                self.strength = weighted.mean_strength * scale
+                factor, like = (
+                    weighted.factor * scale * self.options.every_n_steps,
+                    None if tensors else self.zero(),
+                )
+                return pooled_penalty(
+                    weighted.pool, tensors, masks, factor, all_reduce, self.options.backend, like
+                )
 
-            if self.is_synced:
-                report = functools.partial(self._report, choice, calls)
-                value, shortfall = self._rank_sum(pooled, choice.layers, plan.sources, report, self.zero())
+            if is_synced:
+                value, shortfall = self._rank_sum(
+                    pooled,
+                    choice.layers,
+                    plan.sources,
+                    lambda: (choice.row_counts(calls), self.table.candidates()),
+                    self.zero(),
+                )
                 layers = self._rank_sum.order
             elif layers := choice.layers:
-                value, shortfall = pooled(None, None)
+                value, shortfall = pooled(layers, None)
             if not layers:
                 return self.zero()
             # Only the first batch is judged, so that a short last one is never an error.
             if not self._batch_size_checked and self.has_real_batches:
-                rows = self._rank_sum.total_rows if self.is_synced else self._report(choice, calls)[0]
+                rows = self._rank_sum.total_rows if is_synced else choice.row_counts(calls)
                 _check_batch_size(rows)
                 self._batch_size_checked = bool(rows)
             self.shortfall, self._has_penalized = shortfall, True
+            if must_measure and value.requires_grad:
+                self._measure(value, choice, calls)
             if (watcher := self.tracer.watcher).is_watching:  # spares it a walk through the penalty's graph
                 watcher.tape.tag(value, watcher.tape.constant())
             return value
+
+    def update_strength(self) -> None:
+        """Optional, after backward on all ranks: one rank's checkpoint then holds what all measured."""
+        self._task.update(self.is_synced)
 
     def first_waiting(self, loss: Tensor) -> str | None:
         """The first layer that `penalty` would take up, if there is one. Uses up the calls likewise."""
@@ -151,10 +181,7 @@ class Engine:
     def end_step(self) -> None:
         """Lets go of every tensor."""
         self.tracer.rewind()
-        self._has_run = self._has_penalized = False
-        if self._has_batch:
-            self.tracer.set_masks(None)
-            self._has_batch = False
+        self._has_run = self._has_penalized = self._has_batch = False
 
     def zero(self) -> Tensor:
         """The penalty of no layers."""
@@ -162,106 +189,105 @@ class Engine:
         return torch.zeros((), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "batch_size_checked": self._batch_size_checked}
+        return {
+            "format_version": FORMAT_VERSION,
+            "batch_size_checked": self._batch_size_checked,
+            "task": self._task.state_dict(),
+            "last_step": self._last_step,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_format(state)
         self._batch_size_checked = state["batch_size_checked"]
+        if state["format_version"] > 1:  # after version 1, the task is measured as in a new run
+            self._task.load_state_dict(state["task"])
+            self._last_step = state["last_step"]
 
-    def _scale(self, step: int | None) -> float:
+    def _scheduled(self, step: int | None) -> float:
         if self.options.schedule is None:
-            return self.options.every_n_steps
+            return 1.0
         if step is None:
             raise TypeError("The `schedule` option needs the step: call penalty(step=...).")
-        factor = check_number(f"schedule({step})", float(self.options.schedule(step)), allow_zero=True)
-        return factor * self.options.every_n_steps
+        return check_number(f"schedule({step})", float(self.options.schedule(step)), allow_zero=True)
 
-    def _choose(self, loss: Tensor | None, ignored: Collection[Tap]) -> tuple[Plan, list[Call], _Choice]:
+    def _choose(
+        self, loss: Tensor | None, ignored: Collection[Tap]
+    ) -> tuple[Plan, list[Call], Choice, dict[tuple[Layer, ...], _Weighted]]:
         if self.options.mask is not None and not self._has_batch:
             raise RuntimeError(
                 "The `mask` option needs the batch: call set_batch(batch) before the forward pass."
             )
-        watcher = self.tracer.watcher
+        tracer = self.tracer
+        watcher = tracer.watcher
         end = _ALL if loss is None else _entry_of(watcher.tag_of(loss))
-        plan, calls = self.tracer.plan(ignored), watcher.tape.calls
+        plan, calls = tracer.plan(ignored), watcher.tape.calls
         self.missed = plan.missed
-        key: tuple = plan, end, *[(call.index, call.kept and call.kept.is_sums) for call in calls]
-        if self._has_batch:  # whether masks fit depends on shapes
-            key += (
-                *[call.shape for call in calls],
-                *[getattr(tap.mask, "shape", None) for tap in self.tracer.taps],
-            )
-        choice = self._choices.get(key)
-        if choice is None:
+        # Shapes matter only to whether a mask fits.
+        key: tuple = (
+            plan,
+            end,
+            *[
+                (index, kept and kept.is_sums, mask is not None and (shape, mask.shape))
+                for index, shape, kept, mask in calls
+            ],
+        )
+        if tracer.masks_differ:
+            masks = [getattr(tap.own_mask, "shape", None) for tap in tracer.taps]
+            key += (*masks, *[call.shape for call in calls])
+        if (known := self._choices.get(key)) is None:
             if len(self._choices) >= _MAX_CHOICES:
                 self._choices.clear()
-            choice = self._choices[key] = self._new_choice(plan, calls, end, ignored)
+            self.table.unseen |= plan.unseen
+            reached = range(len(plan.entries)) if end == _ALL else plan.behind(end)
+            choice = choose(plan, calls, reached, ignored, self.table, self.options.backend)
+            known = self._choices[key] = choice, {}
+        choice, weightings = known
         if choice is not self._last_choice:
             self._last_choice = choice
             self.table.update(choice.rows)
         self._has_run |= bool(calls)
         watcher.tape.calls = [calls[position] for position in choice.waiting]
-        return plan, calls, choice
+        return plan, calls, choice, weightings
 
-    def _new_choice(
-        self, plan: Plan, calls: list[Call], end: int | None, ignored: Collection[Tap]
-    ) -> _Choice:
-        self.table.unseen |= plan.unseen
-        reached = range(len(plan.entries)) if end == _ALL else plan.behind(end)
-        verdicts = {at: each for at, call in enumerate(calls) if (each := plan.verdicts.get(call.index))}
-        verdicts = {at: each for at, each in verdicts.items() if each.source not in ignored}
-        reasons = {
-            at: _why_skipped(each, calls[at], calls[at].index in reached) for at, each in verdicts.items()
-        }
-        wanted = [at for at, reason in reasons.items() if reason is None]
-        reasons.update(
-            zip(wanted, mask_obstacles([(verdicts[at], calls[at].shape) for at in wanted]), strict=True)
-        )
-        picks, rows = [], []
-        for at, verdict in verdicts.items():
-            call, skipped, axes = calls[at], reasons[at], verdict.site.axes
-            self.table.hosts.add(verdict.site.host)
-            layer = self.table.layer(verdict, skipped is None)
-            shown_axes = (
-                ""
-                if isinstance(axes, str) or not call.shape
-                else ", ".join(str(len(call.shape) + axis) for axis in axes)
-            )
-            rows.append(
-                Row(
-                    layer,
-                    shown_axes,
-                    "" if skipped else backend_name(self.options.backend, call.kept.tensor),
-                    skipped,
-                )
-            )
-            if skipped is None:
-                picks.append((at, verdict, layer))
-        rows += [row for row in rows if row.skipped is None]  # penalized in any of its calls is penalized
-        waiting = tuple(at for at, call in enumerate(calls) if call.index not in reached)
-        return _Choice(
-            tuple(picks), waiting, tuple(dict.fromkeys(layer for *_, layer in picks)), tuple(rows), {}
-        )
-
-    def _inputs(self, choice: _Choice, calls: list[Call]) -> tuple[list[Tensor], list[Tensor | None]]:
+    def _inputs(self, choice: Choice, calls: list[Call]) -> tuple[list[Tensor], list[Tensor | None]]:
         tensors, masks = [], []
         fitted: dict[tuple, Tensor | None] = {}  # parts that are given the same mask can share a launch
-        for position, verdict, _ in choice.picks:
-            kept, rows = calls[position].kept, None
-            tensor, axes = self.recorder.tensor_of(kept, verdict.name), verdict.site.axes
-            if not kept.is_sums and (self._has_batch or len(axes) > 1):
-                mask = mask_holder(verdict.source, verdict.site.host).mask
+        tensor_of, masks_differ = self.recorder.tensor_of, self.tracer.masks_differ
+        for position, verdict, _, is_sums in choice.picks:
+            call, rows = calls[position], None
+            tensor, axes = tensor_of(call.kept, verdict.name), verdict.site.axes
+            if not is_sums and (masks_differ or call.mask is not None or len(axes) > 1):
+                mask = mask_of(verdict, call)
                 tensor, _, rows = rows_of(tensor, axes, mask)  # type: ignore[arg-type]
                 rows = None if rows is None else fitted.setdefault((id(mask), rows.shape), rows)
             tensors.append(tensor)
             masks.append(rows)
         return tensors, masks
 
-    def _report(self, choice: _Choice, calls: list[Call]) -> tuple[dict[Layer, int], list[Layer]]:
-        rows: Counter[Layer] = Counter()
-        for position, _, layer in choice.picks:
-            rows[layer] += calls[position].shape.numel() // layer.width
-        return rows, self.table.candidates()
+    def _weighted(self, choice: Choice, layers: tuple[Layer, ...], earlier: _Weighted | None) -> _Weighted:
+        factors = {layer: self._task.factor(layer.label) if layer.follows_task else 1.0 for layer in layers}
+        largest = max(factors.values(), default=0.0)
+        shares = tuple(factor / largest if largest else 1.0 for factor in factors.values())
+        pool = earlier.pool if earlier and earlier.shares == shares else choice.pool(layers, shares)
+        strengths = [layer.rule.strength * factors[layer] for layer in choice.layers or layers]
+        return _Weighted(self._task.revision, pool, largest, shares, statistics.fmean(strengths or [0]))
+
+    def _measure(self, penalty: Tensor, choice: Choice, calls: list[Call]) -> None:
+        on_gradient = functools.partial(self.recorder.on_gradient, self.tracer.watcher.tape)
+        last_layers = [
+            LastLayer(functools.partial(on_gradient, calls[pick.position]), pick.layer.width, fed_by)
+            for pick, fed_by in choice.last
+        ]
+        self._task.measure(penalty, last_layers)
+        self._place_gauge(penalty.device)
+
+    def _place_gauge(self, device: torch.device) -> None:
+        """On another device than the model, it would keep a compiled graph from being a CUDA graph."""
+        device = torch.device("cpu") if device.type == "meta" else device
+        if self.tracer.gauge is None or self.tracer.gauge.device != device:
+            self.tracer.gauge = torch.zeros(
+                _GAUGED_ACTIVATIONS, dtype=torch.float32, device=device, requires_grad=True
+            )
 
 
 def check_format(state: Mapping[str, Any]) -> None:
@@ -270,26 +296,6 @@ def check_format(state: Mapping[str, Any]) -> None:
 
 def _entry_of(tag: object) -> int | None:
     return tag.index if isinstance(tag, Flow) else None
-
-
-def _why_skipped(verdict: Verdict, call: Call, is_reached: bool) -> str | None:
-    if not verdict.is_selected:
-        return UNSELECTED
-    if verdict.reason not in (None, OUTPUT, FEEDS_FROZEN):
-        return verdict.reason
-    if not verdict.is_trainable or (call.kept is None and verdict.reason is None):
-        return FROZEN
-    return verdict.reason if is_reached else UNREACHED
-
-
-def _pool(choice: _Choice, calls: Sequence[Call], order: tuple[Layer, ...] | None) -> Pool:
-    layers = choice.layers if order is None else order
-    columns = {layer: at for at, layer in enumerate(layers)}
-    parts = []
-    for position, verdict, layer in choice.picks:
-        axes, squash = verdict.site.axes, None if calls[position].kept.is_sums else verdict.site.kind.squash
-        parts.append(Part(columns[layer], axes[0] if len(axes) == 1 else -1, squash))  # type: ignore[arg-type]
-    return Pool([layer.rule for layer in layers], [layer.width for layer in layers], parts)
 
 
 def _check_batch_size(rows: Mapping[Layer, int]) -> None:

@@ -1,10 +1,12 @@
 """During the forward pass, keeps what the penalty will need from each activation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from ebr_kernels import (
     Backend,
@@ -22,8 +24,9 @@ from ebr_lightning._core.private import (
     version_of,
 )
 from ebr_lightning.regularizer.reentrant import Deferred, Replay
-from ebr_lightning.tracing import Kind, Listener, Site, Tap, Tape, Watcher
-from ebr_lightning.tracing.masks import mask_holder, rows_of
+from ebr_lightning.tracing import Call, Kind, Listener, Site, Tap, Tape, Watcher
+from ebr_lightning.tracing.masks import mask_for, rows_of
+from ebr_lightning.tracing.operations import tensors_in
 from ebr_lightning.tracing.watcher import Activate, Keep
 
 
@@ -40,6 +43,8 @@ class Kept(NamedTuple):
     deferred: Deferred | None = None
     small_place: object = None
     """Where it ran, if it is small enough to share a kernel."""
+    gauge: tuple[Tensor, int] | None = None
+    """In a compiled graph: see `Tracer.gauge`."""
 
 
 class Recorder(Listener):
@@ -70,7 +75,7 @@ class Recorder(Listener):
         is_wanted = source is None or source.selected or host.selected
         if not torch.is_grad_enabled():
             with DisableTorchFunction():
-                deferred = self._replay.defer(watcher, site, mask_holder(source, host).mask)
+                deferred = self._replay.defer(watcher, site, mask_for(source, host))
                 kept = Kept(deferred.sums(z), True, deferred=deferred) if is_wanted else None
             return activate(z), kept
         if not (is_wanted and z.requires_grad):
@@ -79,7 +84,7 @@ class Recorder(Listener):
         was_freed = self._mark_pass(watcher.tape, place, z)
         # With a mask for each block, only the plan can say whose mask applies where several layers meet.
         if worth_fusing(z) and (source is not None or not host.tracer.masks_differ):
-            y, sums, guard = self._large(watcher, site, place, mask_holder(source, host).mask, z, activate)
+            y, sums, guard = self._large(watcher, site, place, mask_for(source, host), z, activate)
             if sums is not None:
                 return y, Kept(sums, True, guard, was_freed)
             place_if_small = None
@@ -104,8 +109,8 @@ class Recorder(Listener):
 
         return keep
 
-    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool) -> Kept:
-        return Kept(tensor, is_sums, None, self._mark_pass(tape, place, tensor))
+    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool, gauge: Any) -> Kept:
+        return Kept(tensor, is_sums, None, self._mark_pass(tape, place, tensor), gauge=gauge)
 
     def recomputed(self, watcher: Watcher, kind: Kind, z: Tensor, activate: Activate) -> Any:
         if not (torch.is_grad_enabled() and z.requires_grad):
@@ -116,7 +121,13 @@ class Recorder(Listener):
             was_fused = paid is None and watcher.host in self._fused_in_checkpoint and worth_fusing(z)
             if was_fused and self._can_fuse(kind, z, in_checkpoint=True):
                 return self._fused(kind, z, z.ndim - 1, None)[0]
-        return activate(z if paid is None else paid)
+        if paid is None:
+            return activate(z)
+        z, listeners = paid
+        y = activate(z)
+        for listener in listeners:
+            _on_gradient(node_of(tensors_in([y])[0]), listener)
+        return y
 
     def recomputed_graph(self) -> None:
         if checkpoint_region() is None and self.is_listening():
@@ -140,6 +151,16 @@ class Recorder(Listener):
                     "earlier ones. Make that operation out of place."
                 )
         return kept.tensor
+
+    def on_gradient(self, tape: Tape, call: Call, listener: Callable[[Tensor], None]) -> None:
+        """In backward, `listener` gets the summed magnitudes of the gradient of this call's output."""
+        if call.kept.deferred is not None:
+            call.kept.deferred.listeners.append(listener)
+        elif call.kept.gauge is not None:
+            gauge, slot = call.kept.gauge
+            gauge.register_hook(lambda totals: listener(totals[slot].clone()))
+        else:
+            _on_gradient(tape.node_at(call.index), listener)
 
     def drop_freed_passes(self, tape: Tape) -> None:
         """A pass that went to backward without a penalty must neither pile up nor join the next one."""
@@ -215,6 +236,20 @@ class Recorder(Listener):
         counter = z.detach()
         counter.data = z.new_empty(0)  # keeps the version counter, and lets the memory go
         return z.clone(), (counter, version_of(counter), place)
+
+
+def _on_gradient(node: object, listener: Callable[[Tensor], None]) -> None:
+    def report(gradients: tuple) -> None:
+        if gradients[0] is not None:
+            gradient = gradients[0].detach()
+            listener(
+                torch.linalg.vector_norm(
+                    gradient, 1, dtype=torch.promote_types(gradient.dtype, torch.float32)
+                )
+            )
+
+    if isinstance(node, Node):
+        node.register_prehook(report)
 
 
 def _check_attached(host: Tap, gradients: object) -> None:

@@ -20,6 +20,8 @@ class Deferred(NamedTuple):
     site: Site
     mask: Tensor | None
     backend: Backend
+    listeners: list
+    """See `Recorder.on_gradient`."""
 
     def sums(self, z: Tensor) -> Tensor:
         assert not isinstance(self.site.axes, str)
@@ -39,7 +41,7 @@ class Replay:
         """Call for every activation in a checkpoint, penalized or not."""
         place = _place(watcher)
         self._places.setdefault(site.host, set()).add(place)
-        return Deferred(place, site, mask, self._backend)
+        return Deferred(place, site, mask, self._backend, [])
 
     def track(self, call: Deferred, sums: Tensor, layer: str) -> Tensor:
         """Makes `sums` differentiable. The penalty is newer than its passes, so its turn comes first."""
@@ -53,8 +55,8 @@ class Replay:
         tracked.register_hook(remember)
         return tracked
 
-    def pay(self, watcher: Watcher, kind: Kind, z: Tensor) -> Tensor | None:
-        """If this layer is owed a gradient: a `z` to activate, whose gradient will include it."""
+    def pay(self, watcher: Watcher, kind: Kind, z: Tensor) -> tuple[Tensor, list] | None:
+        """If it is owed a gradient: a `z` to activate, whose gradient will include it; and its listeners."""
         # A checkpointed segment may start at an activation module, with its source left outside.
         places = self._places.get(watcher.host, ())
         is_unique = len(places) == 1 and watcher.host.is_activation
@@ -66,7 +68,7 @@ class Replay:
         # A hook on `z` itself would be lost if `z` is a view, and is then written to.
         hooked = z.clone()
         hooked.register_hook(lambda gradient: gradient + extra)
-        return z.copy_(hooked) if kind.in_place else hooked
+        return z.copy_(hooked) if kind.in_place else hooked, call.listeners
 
     def _check_all_paid(self) -> None:
         missed, self._owed = [owed[0][2] for owed in self._owed.values() if owed], {}

@@ -2,29 +2,35 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning.options import Options
+from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
 from ebr_lightning.regularizer.engine import Engine
 
 
+@lists_options
 class EvidenceRegularizer:
     """Watches a model's training passes and gives their penalty. Attached from the start; a context manager.
 
-        regularizer = EvidenceRegularizer(model)
-        loss = criterion(model(x), y) + regularizer.penalty()
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+        >>> with EvidenceRegularizer(model) as regularizer:
+        ...     loss = model(torch.randn(32, 4)).square().mean() + regularizer.penalty()
+        ...     loss.backward()
 
     Args:
         model: Any module. Passes in eval mode or without gradients are left alone.
-        **options: See `Options`.
+        options: Some or all of the keyword arguments below, as one object.
     """
 
-    def __init__(self, model: nn.Module, **options: Any) -> None:
+    def __init__(
+        self, model: nn.Module, options: Options | None = None, **keywords: Unpack[OptionKeywords]
+    ) -> None:
         self._model = model
-        self._engine = Engine(model, Options(**options), scoped=False)
+        self._engine = Engine(model, combined(options, keywords), scoped=False)
         self._last_step = -1
         self._steps_repeat: bool | None = None
         self._engine.attach()
@@ -46,7 +52,7 @@ class EvidenceRegularizer:
         return self._engine.tracer.watching()
 
     def set_batch(self, batch: Any) -> None:
-        """Applies the `mask` option to the passes up to the next `penalty`. Call it before them."""
+        """Applies the batch's mask to the passes up to the next `penalty`. Call it before them."""
         self._engine.set_batch(batch)
 
     @torch.compiler.disable
@@ -87,12 +93,17 @@ class EvidenceRegularizer:
         """
         return self._engine.shortfall
 
+    @property
+    def strength(self) -> float | None:
+        """The strength in effect in the last `penalty`, on average over its layers."""
+        return self._engine.strength
+
     def summary(self) -> str:
         """A table of the activations seen so far, with each one's settings or why it is skipped."""
         return str(self._engine.table)
 
     def state_dict(self) -> dict[str, Any]:
-        """Keeps a run that resumes at a short batch from taking it for too small a batch size."""
+        """Plain data. It holds what the default strength has learned of the task, so store it to resume."""
         return self._engine.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

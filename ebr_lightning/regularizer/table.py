@@ -21,6 +21,8 @@ class Layer(NamedTuple):
     activation: str
     width: int
     rule: Rule
+    follows_task: bool
+    """Whether its strength is the default, which `TaskScale` multiplies."""
 
     @property
     def label(self) -> str:
@@ -34,14 +36,14 @@ class Row(NamedTuple):
     skipped: str | None
 
     def cells(self) -> tuple[str, ...]:
-        name, activation, width, rule = self.layer
+        name, activation, width, rule, follows_task = self.layer
         threshold = (
             f"{rule.threshold:g} rows" if rule.threshold else f"{rule.threshold_fraction:.3g} of the rows"
         )
         status = (
             f"skipped: {self.skipped}"
             if self.skipped
-            else f"strength {rule.strength:.3g}, threshold {threshold}"
+            else f"strength {rule.strength:.3g}{' x task' * follows_task}, threshold {threshold}"
         )
         return name, activation, str(width or ""), self.axes, self.backend, status
 
@@ -57,7 +59,7 @@ class Table:
         ]
         self.rows: dict[tuple[str, str], Row] = {}
         self.unseen = dict(tracer.unreachable)
-        self.hosts: set[Tap] = set()
+        self._hosts: set[Tap] = set()
         """The modules that have called an activation."""
         self.revision = 0
         """Rises whenever the rows may have changed."""
@@ -65,6 +67,7 @@ class Table:
 
     def layer(self, verdict: Verdict, is_penalized: bool) -> Layer:
         host, kind, _, width = verdict.site
+        self._hosts.add(host)
         known = self._penalized.get((verdict.name, kind.name))
         if known is not None and known.width == width:
             return known
@@ -74,7 +77,8 @@ class Table:
         for taps, changes in self._overrides:
             if verdict.source in taps or host in taps:
                 settings = settings.overridden(changes)
-        layer = Layer(verdict.name, kind.name, width, settings.rule(kind.bounded, kind.radial, width or 1))
+        rule = settings.rule(kind.bounded, kind.radial, width or 1)
+        layer = Layer(verdict.name, kind.name, width, rule, settings.strength is None)
         if is_penalized:
             self._penalized[layer[:2]] = layer
         return layer
@@ -96,7 +100,7 @@ class Table:
         idle = {
             tap.name: "it has not run with gradients"
             for tap in taps
-            if tap.is_activation and tap not in self.hosts
+            if tap.is_activation and tap not in self._hosts
         }
         unseen = [(name, "", "", "", "", f"skipped: {why}") for name, why in (idle | self.unseen).items()]
         return [*(row.cells() for row in self.rows.values()), *unseen]

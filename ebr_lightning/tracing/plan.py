@@ -74,9 +74,13 @@ class Plan:
         """The entries that a gradient reaches from this one."""
         found = set() if index is None else {index}
         for at in reversed(range(0 if index is None else index + 1)):
-            if at in found and self.entries[at][0] is not Op.DISCRETE:
-                found.update(self.entries[at][1])
+            if at in found:
+                found.update(self.differentiable_parents(at))
         return found
+
+    def differentiable_parents(self, index: int) -> tuple[int, ...]:
+        step, parents = self.entries[index]
+        return () if step is Op.DISCRETE else parents
 
 
 class Planner:

@@ -20,8 +20,10 @@ _DATA_DEPENDENT_SIZE = 8191  # a prime, which no real axis is likely to be confu
 
 @fx.node.has_side_effect
 @torch.compiler.allow_in_graph
-def mark_entry(token: Tensor, mask: Tensor | None, is_selected: bool, inputs: list[Tensor]) -> None:
-    """In a traced graph, marks where a tapped module starts."""
+def mark_entry(
+    token: Tensor, mask: Tensor | None, gauge: Tensor | None, is_selected: bool, sets_mask: bool, inputs: list
+) -> None:
+    """In a traced graph, marks where a tapped module starts. As its arguments are read, they are guarded."""
 
 
 @fx.node.has_side_effect
@@ -77,7 +79,7 @@ class Reader:
             if target is mark_entry:
                 body = self._read_nodes(graph, nodes, own)
                 outputs = self._resolved(own[-1].args[0]) if own[-1].target is mark_exit else []
-                line = Line(_MODULE, (args[0], *args[3]), {}, outputs, tuple(body))
+                line = Line(_MODULE, (args[0], *args[5]), {"sets_mask": args[4]}, outputs, tuple(body))
             elif node.op == "get_attr":
                 self.values[node] = operator.attrgetter(str(target))(graph)
             elif target is operator.getitem and isinstance(args[0], tuple | list):
@@ -153,8 +155,13 @@ class Replay(Watcher):
         super().__init__(host, owners, Listener(), scoped=True)
         self._taps = taps
         self._line: Line | None = None
-        self.places: dict[int, tuple[Line, Tensor, Tap | None]] = {}
-        """The line, the input and the source of each activation, by the index of its entry."""
+        self._mask_setter: Line | None = None
+        self.places: dict[int, tuple[Line, Tensor, Any, Tap | None]] = {}
+        """The line, the input, the output and the source of each activation, by the index of its entry."""
+
+    def mask(self) -> Line | None:
+        """In place of a mask: the module that set it, if that is part of this program."""
+        return self._mask_setter
 
     def play(self, lines: Any) -> None:
         for line in lines:
@@ -181,7 +188,7 @@ class Replay(Watcher):
         line, calls, source = self._line, len(self.tape.calls), getattr(self.tape.tag_of(z), "source", None)
         y = super().activation(kind, z, activate)
         if len(self.tape.calls) > calls:
-            self.places[self.tape.calls[-1].index] = line, z, source
+            self.places[self.tape.calls[-1].index] = line, z, y, source
         return y
 
     def _play_module(self, line: Line) -> None:
@@ -196,7 +203,10 @@ class Replay(Watcher):
         elif tap.is_whole:
             (self.run_registered if tap.kind else self.run_source)(tap, inner, args, {})
         else:
+            outer = self._mask_setter
+            self._mask_setter = line if line.kwargs["sets_mask"] else outer
             self.leave(self.enter(tap, args, {}), args, inner())
+            self._mask_setter = outer
 
 
 class _Body(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Matches modules against users' names, globs, types and predicates."""
 
 import difflib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -15,25 +16,33 @@ Masks = Tensor | Mapping[str, Tensor] | None
 
 
 def as_selectors(layers: Layers) -> list[Selector]:
-    """One selector or several, as a list. A module instance, a dict or a number is refused."""
+    """The option `layers` as a list, checked."""
     is_many = isinstance(layers, Iterable) and not isinstance(layers, str | Mapping | nn.Module)
-    return [_checked(each, "layers") for each in (layers if is_many else [layers])]  # type: ignore[union-attr]
+    selectors: list = list(layers) if is_many else [layers]  # type: ignore[arg-type]
+    if not selectors:
+        raise ValueError("layers is empty. Name some layers, or pass None for all hidden ones.")
+    for selector in selectors:
+        check_selector(selector, "layers")
+    return selectors
 
 
-def _checked(selector: object, option: str) -> Selector:
+def check_selector(selector: object, option: str) -> None:
     if isinstance(selector, nn.Module) or not (isinstance(selector, str) or callable(selector)):
         raise TypeError(
             f"{option} takes names, globs, module types or a function of (name, module), not {selector!r}."
         )
-    return selector
 
 
 def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
     """The taps that `selector` picks. A name, glob or type also picks all that lies inside a match."""
-    _checked(selector, option)
+    check_selector(selector, option)
     # A module's own name, such as "head[1]", is never read as a glob.
     found = [tap for tap in taps if any(name == selector for name, _ in tap.lineage)]
     found = found or [tap for tap in taps if _picks(selector, tap)]
+    if not found and isinstance(selector, str):  # YAML can give a type only by its path, as "torch.nn.Tanh"
+        home, _, name = selector.rpartition(".")
+        if isinstance(module_type := getattr(sys.modules.get(home), name, None), type):
+            found = [tap for tap in taps if _picks(module_type, tap)]
     if not found:
         names = [tap.name for tap in taps if tap.name]
         close = difflib.get_close_matches(str(selector), names, n=5, cutoff=0.3) or names[:5]

@@ -97,6 +97,8 @@ class Call(NamedTuple):
     shape: Size
     kept: Any
     """Whatever the listener keeps of it."""
+    mask: Tensor | None
+    """The one for all layers, as it was when this ran."""
 
 
 _ACTIVATION_NODE = re.compile(
@@ -155,6 +157,12 @@ class Tape:
         found = self._earlier_tags.get(id(tensor))
         is_valid = found is not None and found[0]() is tensor and not tensor.is_inference()
         return found[1] if found and is_valid and version_of(tensor) == found[2] else None
+
+    def node_at(self, index: int) -> Any:
+        """The autograd node that gave an activation's output, if it ran eagerly and with a graph."""
+        return next(
+            (node for node, (flow, _) in reversed(self.landmarks.items()) if flow.index == index), None
+        )
 
     def end_pass(self) -> None:
         """From now on, a tag holds only for as long as its tensor is not written to."""

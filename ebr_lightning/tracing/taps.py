@@ -31,7 +31,10 @@ class Runner(Protocol):
     """What a tap needs of its `Tracer`."""
 
     listener: Any
+    mask: Tensor | None
     masks_differ: bool
+    follows_calls: bool
+    gauge: Tensor | None
 
     @property
     def watcher(self) -> Any: ...
@@ -66,7 +69,10 @@ class Tap(Patch):
         self.is_periodic = False
         """Whether it is a registered activation that was seen to return a sine or a cosine."""
         self.selected = True
-        self.mask: Tensor | None = None
+        self.own_mask: Tensor | None = None
+        """Where layers have masks of their own."""
+        self.mask_position = None if self.is_whole else _mask_position(type(module))
+        """Among its arguments, if it is a model that takes tokens and their `attention_mask`."""
         self.ran_without_grad = False
         """During training, as a teacher does."""
         self.token = torch.empty(0, device="cpu")
@@ -164,6 +170,14 @@ def _is_stock_activation(module: nn.Module) -> bool:
     others = nn.MultiheadAttention | nn.Softmax | nn.Softmax2d | nn.LogSoftmax | nn.Softmin
     home = getattr(inspect.getattr_static(type(module), "forward", None), "__module__", None)
     return home == nn.ReLU.__module__ and not isinstance(module, others)
+
+
+def _mask_position(module_type: type) -> int | None:
+    """Inner blocks take an `attention_mask` too, but in whatever form their attention wants."""
+    forward = inspect.getattr_static(module_type, "forward", None)
+    names = list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
+    takes_both = "attention_mask" in names and ("input_ids" in names or "inputs_embeds" in names)
+    return names.index("attention_mask") if takes_both else None
 
 
 def _views_a_parameter(tensor: Tensor) -> bool:

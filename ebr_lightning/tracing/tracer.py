@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from ebr_lightning._core.private import (
     push_mode,
 )
 from ebr_lightning.tracing import compiled
+from ebr_lightning.tracing.masks import attention_mask_of, mask_in_call
 from ebr_lightning.tracing.operations import operation_of
 from ebr_lightning.tracing.plan import Plan, Planner
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
@@ -35,16 +36,30 @@ class Tracer:
     Args:
         layers: Marks the taps that it picks as `selected`. By default all are.
         scoped: See `Watcher`.
+        mask: Maps a batch to its masks. By default an `attention_mask` is looked for, in the batch and in
+            the arguments of each model of tokens.
     """
 
     def __init__(
-        self, model: nn.Module, listener: Listener, layers: Layers | None, scoped: bool = True
+        self,
+        model: nn.Module,
+        listener: Listener,
+        layers: Layers | None,
+        scoped: bool = True,
+        mask: Callable[[Any], Masks] | None = None,
     ) -> None:
         self.listener = listener
         self.taps = make_taps(model, self, listener.sees_no_grad)
         self.unreachable = {tap.name: reason for tap in self.taps if (reason := why_unreachable(tap))}
+        self._masks_of, self.follows_calls = mask or attention_mask_of, mask is None
+        self.mask: Tensor | None = None
         self.masks_differ = False
-        """Whether layers have masks of their own."""
+        """Whether layers have masks of their own, in place of one for all."""
+        self.gauge: Tensor | None = None
+        """Set it to zeros that require a gradient, and compiled graphs measure activations' gradients.
+
+        Each run gets a copy, whose gradient holds the summed magnitudes of each activation's output's.
+        """
         selectors = [] if layers is None else as_selectors(layers)
         if layers is not None:
             chosen = {tap for each in selectors for tap in matching(each, self.taps, "layers")}
@@ -79,9 +94,10 @@ class Tracer:
         self.detach()
 
     def rewind(self) -> None:
-        """Starts this thread on an empty tape."""
+        """Starts this thread on an empty tape, with no masks."""
         watcher = self._threads.watcher
         watcher.tape = watcher.new_tape()
+        self._set_masks(None)
 
     def plan(self, ignored: Collection[Tap] = ()) -> Plan:
         """For this thread's tape. A late branch, a detached pass or an unfreeze is just another tape."""
@@ -93,20 +109,9 @@ class Tracer:
         self._plans = [(entries.copy(), ignored, plan), *self._plans[: _MAX_PLANS - 1]]
         return plan
 
-    def set_masks(self, masks: Masks) -> None:
-        """One mask for all layers, or masks by layer name or glob."""
-        if not (masks is None or isinstance(masks, Tensor | Mapping)):
-            raise TypeError(
-                f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}."
-            )
-        self.masks_differ = isinstance(masks, Mapping)
-        for tap in self.taps:
-            tap.mask = None if isinstance(masks, Mapping) else masks
-        for pattern, mask in masks.items() if isinstance(masks, Mapping) else ():
-            if pattern not in self._mask_targets:
-                self._mask_targets[pattern] = matching(pattern, self.taps, "mask")
-            for tap in self._mask_targets[pattern]:
-                tap.mask = mask
+    def set_batch(self, batch: Any) -> None:
+        """Applies this batch's masks until `rewind`."""
+        self._set_masks(self._masks_of(batch))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -133,12 +138,33 @@ class Tracer:
             return self._run_outermost(watcher, tap, args, kwargs)
         if tap.is_whole:
             return (watcher.run_registered if tap.kind else watcher.run_source)(tap, tap.inner, args, kwargs)
-        outer, output = watcher.enter(tap, args, kwargs), None
+        outer, outer_mask, output = watcher.enter(tap, args, kwargs), self.mask, None
         try:
+            if tap.mask_position is not None and self.follows_calls:
+                self.mask = mask_in_call(tap, args, kwargs)
             output = tap.inner(*args, **kwargs)
             return output
         finally:
+            if tap.mask_position is not None:
+                self.mask = outer_mask
             watcher.leave(outer, args, output)
+
+    def _set_masks(self, masks: Masks) -> None:
+        for tap in self.taps if self.masks_differ else ():
+            tap.own_mask = None
+        if masks is None or isinstance(masks, Tensor):
+            self.mask, self.masks_differ = masks, False
+            return
+        if not isinstance(masks, Mapping):
+            raise TypeError(
+                f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}."
+            )
+        self.mask, self.masks_differ = None, True
+        for pattern, mask in masks.items():
+            if pattern not in self._mask_targets:
+                self._mask_targets[pattern] = matching(pattern, self.taps, "mask")
+            for tap in self._mask_targets[pattern]:
+                tap.own_mask = mask
 
     @only_callees_compiled
     def _run_outermost(self, watcher: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -150,7 +176,7 @@ class Tracer:
             return output
         except BaseException:
             if watcher.is_watching and not watcher.is_recomputing:
-                self.rewind()  # half a pass must not join the next step
+                watcher.tape = watcher.new_tape()  # half a pass must not join the next step
             watcher.stop()
             raise
 

@@ -66,8 +66,11 @@ class Listener:
         """Runs an activation again for a checkpoint, in backward."""
         return activate(z)
 
-    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool) -> Any:
-        """The `kept` of an activation in a compiled graph, which hands out its input or its sums."""
+    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool, gauge: Any) -> Any:
+        """The `kept` of an activation in a compiled graph, which hands out its input or its sums.
+
+        `gauge` is None, or a tensor and an index into it: see `Tracer.gauge`.
+        """
 
     def recomputed_graph(self) -> None:
         """A compiled graph has run in backward."""
@@ -135,6 +138,10 @@ class Watcher:
         finally:
             self.is_recomputing, self.is_muted, self.host, self.host_region, self._depth = place
             self.is_watching = True
+
+    def mask(self) -> Any:
+        """The mask for all layers that run now."""
+        return self.root.tracer.mask
 
     def is_alone(self) -> bool:
         """Whether no other tracer is waiting to see the operation that is running."""
@@ -234,7 +241,7 @@ class Watcher:
             key = function, self.host, len(tape.entries), tape.tag_of(z), shape, *kwargs.values()
             if (known := self.remembered.get(key)) and not in_func_transform():
                 entry, flow, keep = known
-                tape.calls.append(Call(flow.index, shape, keep(tape, z)))
+                tape.calls.append(Call(flow.index, shape, keep(tape, z), self.root.tracer.mask))
                 y = function(z, **kwargs)
                 tape.repeat(entry, flow, y)
                 return y
@@ -276,7 +283,7 @@ class Watcher:
         for output in tensors_in([y])[:1]:
             is_alike = kind is not _TOP_K and output.ndim == z.ndim
             tape.tag_landmark(output, Flow(index, flow.axes if is_alike else CHOSEN, None))
-        tape.calls.append(Call(index, shape, kept))
+        tape.calls.append(Call(index, shape, kept, self.mask()))
         return y
 
     def _run_activation(

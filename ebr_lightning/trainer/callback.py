@@ -2,33 +2,40 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_choice
 from ebr_lightning._core.graph import graph_of
 from ebr_lightning._core.private import device_mesh_of
-from ebr_lightning.options import Options
+from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
 from ebr_lightning.regularizer.engine import Engine, check_format
 from ebr_lightning.regularizer.table import aligned
 from ebr_lightning.trainer.injection import PenaltyCallback, is_due
 
 
+@lists_options
 class EBRCallback(PenaltyCallback):
     """Adds the evidence penalty of every hidden activation to the training loss.
 
-    Logs `ebr/penalty` and `ebr/shortfall`. The model is touched only while a training step runs.
+    Logs `ebr/penalty`, `ebr/shortfall` and `ebr/strength`. The model is touched only during training steps.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[EBRCallback(every_n_steps=4)], logger=False)
 
     Args:
+        options: Some or all of the keyword arguments below, as one object.
         verbose: Whether to print the table of layers after the first step, and any line of it that changes.
-        **options: See `Options`.
     """
 
-    def __init__(self, *, verbose: bool = True, **options: Any) -> None:
-        self.options = Options(**options)
-        self.verbose = verbose
+    def __init__(
+        self, options: Options | None = None, *, verbose: bool = True, **keywords: Unpack[OptionKeywords]
+    ) -> None:
+        check_choice("verbose", verbose, (True, False))
+        self.options, self.verbose = combined(options, keywords), verbose
         self._engine: Engine | None = None
         self._state: dict[str, Any] = {}
         self._summary = ""
@@ -140,6 +147,11 @@ class EBRCallback(PenaltyCallback):
                 value = value if taken.grad_fn in reached else value + taken
         return value if value.requires_grad else None
 
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        super().on_train_batch_end(trainer, pl_module, *args)
+        if self._engine is not None:
+            self._engine.update_strength()
+
     def is_added_by_hand(self) -> bool:
         return bool(self._taken)
 
@@ -157,7 +169,10 @@ class EBRCallback(PenaltyCallback):
         value = self._engine.penalty(trainer.global_step, loss, ignored)
         if self._engine.shortfall is not None and (self._step_total is None or value.requires_grad):
             self._step_total = value if self._step_total is None else self._step_total + value
-            self.record({"ebr/penalty": self._step_total, "ebr/shortfall": self._engine.shortfall})
+            shortfall, strength = self._engine.shortfall, self._engine.strength or 0.0
+            self.record(
+                {"ebr/penalty": self._step_total, "ebr/shortfall": shortfall, "ebr/strength": strength}
+            )
         return value
 
     def _options_for(self, pl_module: LightningModule) -> Options:

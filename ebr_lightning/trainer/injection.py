@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ebr_lightning._core.patching import Patch, patched
-from ebr_lightning._core.private import logs_this_step
+from ebr_lightning._core.private import logs_this_step, tree_map_only
 from ebr_lightning.trainer.base import Callback
 from ebr_lightning.trainer.manual import ManualOptimization
 
@@ -26,7 +26,7 @@ class PenaltyCallback(Callback):
     _manual: ManualOptimization | None = None
     _batch: Any = None
     _has_logged = _has_begun = False
-    _logs: dict[str, Tensor] | None = None
+    _logs: dict[str, Tensor | float] | None = None
 
     def penalty(
         self,
@@ -66,7 +66,7 @@ class PenaltyCallback(Callback):
         """Whether the module has taken this step's penalty, and so answers for its scale."""
         return False
 
-    def record(self, values: Mapping[str, Tensor]) -> None:
+    def record(self, values: Mapping[str, Tensor | float]) -> None:
         """Logs `values` at the end of this batch, if the Trainer logs then."""
         self._logs = {**(self._logs or {}), **values}
 
@@ -96,7 +96,7 @@ class PenaltyCallback(Callback):
         # `log` costs as much as a small net's whole penalty, so it is called only when someone will look.
         is_logged = not self._has_logged or trainer.is_last_batch or logs_this_step(trainer)
         if logs and is_logged and not trainer.barebones:
-            values = {name: value.detach() for name, value in logs.items()}
+            values = tree_map_only(Tensor, Tensor.detach, logs)
             pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
             self._has_logged = True
 

@@ -2,21 +2,26 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from ebr_lightning._core.private import trainer_of
-from ebr_lightning.options import Options
+from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
 from ebr_lightning.trainer.callback import EBRCallback
 
 
 class EBRMixin:
     """Regularizes a LightningModule in any Trainer, with no callback to remember.
 
-    class Net(EBRMixin, LightningModule): ...
+    Example:
+        >>> class Net(EBRMixin, LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.configure_ebr(num_classes=10)
+        >>> net = Net()
     """
 
     _ebr_options: Options | None = None
@@ -27,9 +32,10 @@ class EBRMixin:
         if hasattr(cls, "configure_callbacks"):
             cls.configure_callbacks = _with_ebr_callback(cls.configure_callbacks)
 
-    def configure_ebr(self, **options: Any) -> None:
-        """Sets the `Options`. Call it before `fit`, usually in `__init__`."""
-        self._ebr_options = Options(**options)
+    @lists_options
+    def configure_ebr(self, options: Options | None = None, **keywords: Unpack[OptionKeywords]) -> None:
+        """Sets the options, as one object or by keyword. Call it before `fit`, usually in `__init__`."""
+        self._ebr_options = combined(options, keywords)
 
     @torch.compiler.disable
     def ebr_penalty(self, loss: Tensor | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ebr_lightning import EBRCallback, EBRMixin
 from ebr_lightning.regularizer import recorder
-from ebr_lightning.tracing import compiled
+from ebr_lightning.tracing import exports
 from tests.reference import reference_penalty
 
 SETTINGS = {"strength": 2.0, "threshold_fraction": 0.2}
@@ -19,7 +19,7 @@ def by_hand(z, **changes):
 
 
 def treat_layers_as_large(monkeypatch, is_large=True):
-    for module in (recorder, compiled):
+    for module in (recorder, exports):
         monkeypatch.setattr(module, "worth_fusing", lambda z: is_large)
 
 

@@ -1,0 +1,105 @@
+"""Padding is left out by default."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ebr_lightning import EBRCallback, EvidenceRegularizer, diagnose
+from tests.models.harness import gradients
+from tests.reference import assert_near
+from tests.trainer.harness import SETTINGS, Net, assert_same_weights, by_hand, make_trainer
+
+
+class Tokens(nn.Module):
+    """With the signature of a Hugging Face model."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.first, self.last = nn.Embedding(9, 4), nn.Linear(4, 6), nn.Linear(6, 4)
+
+    def forward(self, input_ids, attention_mask=None, encoder_hidden_states=None):
+        return self.last(F.gelu(self.hidden(input_ids)))
+
+    def hidden(self, input_ids):
+        return self.first(self.table(input_ids))
+
+
+def padded(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(9, (8, 5), generator=generator), torch.rand(8, 5, generator=generator) < 0.6
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Tokens(), Tokens()
+
+    def forward(self, input_ids, attention_mask, targets, target_mask):
+        memory = self.encoder(input_ids, attention_mask)
+        return memory + self.decoder(targets, attention_mask=target_mask, encoder_hidden_states=memory)
+
+
+@pytest.mark.parametrize("compiled", ["nothing", "all", "parts"])
+@pytest.mark.parametrize("has_target_mask", [True, False])
+def test_each_model_of_tokens_has_the_mask_that_it_was_called_with(compiled, has_target_mask, size):
+    torch.compiler.reset()
+    model = Translator()
+    for part in {"nothing": [], "all": [model], "parts": [model.encoder, model.decoder]}[compiled]:
+        part.compile(backend="aot_eager", fullgraph=True)
+    for seed in range(2):
+        (source, source_mask), (targets, target_mask) = padded(seed), padded(seed + 5)
+        rows = model.decoder.hidden(targets)[target_mask if has_target_mask else ...]
+        penalty = by_hand(model.encoder.hidden(source)[source_mask]) + by_hand(rows.flatten(0, -2))
+        expected = gradients(model, penalty)
+        with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+            output = model(source, source_mask.long(), targets, target_mask if has_target_mask else None)
+            assert_near(gradients(model, 0 * output.sum() + regularizer.penalty()), expected)
+
+
+def test_one_encoder_for_two_texts_pools_the_real_rows_of_both(size):
+    model, texts = Tokens(), [padded(0), padded(1)]
+    expected = gradients(model, by_hand(torch.cat([model.hidden(ids)[mask] for ids, mask in texts])))
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        total = sum(model(input_ids=ids, attention_mask=mask).sum() for ids, mask in texts)
+        assert_near(gradients(model, 0 * total + regularizer.penalty()), expected)
+
+
+@pytest.mark.parametrize("pack", [dict, lambda **batch: (batch, 0)])
+def test_the_batchs_mask_counts_though_the_model_is_not_given_it(pack):
+    class Tagger(Net):
+        def build(self):
+            torch.manual_seed(0)
+            self.net = Tokens()
+
+        def loss(self, batch):
+            batch = batch if isinstance(batch, dict) else batch[0]
+            loss = self.net(batch["ids"]).square().mean()
+            rows = self.net.hidden(batch["ids"])[batch["attention_mask"]]
+            return loss + by_hand(rows) if self.hand_written else loss
+
+    batches = [pack(ids=ids, attention_mask=mask) for ids, mask in map(padded, range(3))]
+    make_trainer(callbacks=[EBRCallback(**SETTINGS)]).fit(ours := Tagger(), iter(batches))
+    make_trainer().fit(theirs := Tagger(hand_written=True), iter(batches))
+    assert_same_weights(ours, theirs)
+
+
+def test_diagnose_counts_real_rows_unless_told_otherwise():
+    ids, mask = padded(0)
+    batches = [{"input_ids": ids, "attention_mask": mask}]
+    assert diagnose(Tokens(), batches, verbose=False).layers[0].rows == mask.sum()
+    assert diagnose(Tokens(), batches, verbose=False, mask=lambda batch: None).layers[0].rows == 40
+
+
+def test_a_default_mask_that_does_not_fit_is_no_error():
+    model = nn.ModuleDict({"text": Tokens(), "other": Tokens()})
+    model["image"] = nn.Sequential(nn.Conv2d(1, 3, 1), nn.ReLU(), nn.Conv2d(3, 1, 1))
+    ids, mask = padded(0)
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        regularizer.set_batch({"attention_mask": mask})
+        model.text(ids), model.other(ids[:, :3]), model.image(torch.randn(8, 1, 4, 4))
+        regularizer.penalty()
+    text, other, image = regularizer.summary().splitlines()[1:]
+    assert "strength" in text
+    assert "skipped: the mask fits neither" in other
+    assert "strength" in image
