@@ -97,9 +97,7 @@ class Engine:
         """
         with DisableTorchFunction():
             scale, is_synced = self._scheduled(step), self.is_synced
-            if step is None or step != self._last_step:
-                self._last_step = step
-                self._task.update(is_synced)
+            self.update_strength(step)
             must_measure = self._follows_task and self._task.advance()
             plan, calls, choice, weightings = self._choose(loss, ignored)
             tensors, masks = self._inputs(choice, calls)
@@ -143,9 +141,11 @@ class Engine:
                 watcher.tape.tag(value, watcher.tape.constant())
             return value
 
-    def update_strength(self) -> None:
-        """Optional, after backward on all ranks: one rank's checkpoint then holds what all measured."""
-        self._task.update(self.is_synced)
+    def update_strength(self, step: int | None) -> None:
+        """If a new step has begun. All ranks may call it early, so that one rank's checkpoint is complete."""
+        if step is None or step != self._last_step:
+            self._last_step = step
+            self._task.update(self.is_synced)
 
     def first_waiting(self, loss: Tensor) -> str | None:
         """The first layer that `penalty` would take up, if there is one. Uses up the calls likewise."""

@@ -150,7 +150,7 @@ class EBRCallback(PenaltyCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
         super().on_train_batch_end(trainer, pl_module, *args)
         if self._engine is not None:
-            self._engine.update_strength()
+            self._engine.update_strength(trainer.global_step)
 
     def is_added_by_hand(self) -> bool:
         return bool(self._taken)

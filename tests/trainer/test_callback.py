@@ -286,7 +286,9 @@ trainer:
         strength: 1e-1
         threshold_fraction: 0.2
         layers: ["blocks.*"]
-        overrides: {blocks: {strength: 2}}
+        overrides: {torch.nn.Linear: {strength: 2}}
+        every_n_steps: 1
+        mode: softmin
 """)
     cli = LightningCLI(WithData, args=["fit", "--config", "config.yaml"], seed_everything_default=False)
     assert_same_weights(cli.model, trained(Net, "hand"))

@@ -2,6 +2,7 @@ import gc
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,19 +18,24 @@ from tests.trainer.harness import (
     dataset,
     loader,
     make_trainer,
+    trained,
 )
+
+DATA = Path(__file__).parents[1] / "data"
 
 
 class Resumable(Net):
     def training_step(self, batch, batch_idx):
-        # The resumed run starts with a batch of one row, which a new run would refuse.
+        # The resumed run starts with a batch of one row.
         return self.loss([each[:1] for each in batch] if self.global_step == 4 else batch)
 
 
-@pytest.mark.parametrize("interface", ["callback", "mixin"])
-def test_resuming_ends_at_the_same_weights(interface, tmp_path):
+@pytest.mark.parametrize(("interface", "strength"), [("callback", 2.0), ("callback", None), ("mixin", None)])
+def test_resuming_ends_at_the_same_weights(interface, strength, tmp_path):
     def run(epochs, checkpoint=None):
-        module, callbacks = build(Resumable, interface, schedule=lambda step: 1 / (1 + step))
+        module, callbacks = build(
+            Resumable, interface, strength=strength, schedule=lambda step: 1 / (1 + step)
+        )
         saver = ModelCheckpoint(tmp_path, f"after{epochs}", enable_version_counter=False)
         trainer = make_trainer(callbacks=[*callbacks, saver], enable_checkpointing=True, max_epochs=epochs)
         trainer.fit(module, loader(), ckpt_path=checkpoint, weights_only=True)
@@ -38,9 +44,21 @@ def test_resuming_ends_at_the_same_weights(interface, tmp_path):
     run(1)
     assert_same_weights(run(3, tmp_path / "after1.ckpt"), run(3), tolerance=0)
     stored = torch.load(tmp_path / "after1.ckpt", weights_only=True)["callbacks"]["EBRCallback"]
-    assert stored == {"format_version": 1, "batch_size_checked": True}
-    with pytest.raises(ValueError, match="format version 2"):
-        EBRCallback().load_state_dict({"format_version": 2})
+    assert stored["format_version"] == 2
+    with pytest.raises(ValueError, match="format version 3"):
+        EBRCallback().load_state_dict({"format_version": 3})
+
+
+@pytest.mark.parametrize("strength", [2.0, None])
+def test_a_checkpoint_of_format_version_1_resumes(strength):
+    """Release 0.1.0 wrote it after one epoch of `Resumable`."""
+    path, (module, callbacks) = DATA / "callback_0.1.0.ckpt", build(Resumable, "callback", strength=strength)
+    trainer = make_trainer(callbacks=callbacks)
+    trainer.fit(module, loader(), ckpt_path=path, weights_only=True)
+    assert callbacks[0].state_dict()["format_version"] == 2
+    assert trainer.callback_metrics["ebr/strength"] > 0
+    if strength is not None:
+        assert_same_weights(module, trained(Resumable, "hand"))
 
 
 def test_checkpoints_load_and_export_without_the_library(tmp_path):

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
-from tests.trainer.harness import SETTINGS, Net, assert_same_weights, loader, make_trainer, weights
+from tests.trainer.harness import SETTINGS, Net, assert_same_weights, loader, make_trainer, trained, weights
 
 TIMEOUT = datetime.timedelta(seconds=60)
 BATCHES = loader(batch_size=14)
@@ -95,7 +95,7 @@ def by_hand(module_type, **arguments):
 
 
 def on_two_ranks(module_type, strategy, options=None, **arguments):
-    module, callback = module_type(), EBRCallback(**SETTINGS, **(options or {}), verbose=False)
+    module, callback = module_type(), EBRCallback(**SETTINGS | (options or {}), verbose=False)
     make_trainer(
         devices=2, strategy=strategy, callbacks=[callback], use_distributed_sampler=False, **arguments
     ).fit(module, BATCHES)
@@ -141,6 +141,12 @@ def test_only_one_rank_adds_the_penalty_by_hand():
     assert_same_weights(ours, by_hand(Halves))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
+def test_the_default_strength_is_that_of_one_process():
+    ours = on_two_ranks(Uneven, DDPStrategy(start_method="fork", timeout=TIMEOUT), {"strength": None})
+    assert_same_weights(ours, trained(Net, "callback", BATCHES, strength=None))
+
+
 def shard_and_count_collectives(rank, port):
     os.environ.update(
         MASTER_PORT=str(port), WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0"
@@ -151,7 +157,7 @@ def shard_and_count_collectives(rank, port):
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=2e-6)
 
     model = Net()
-    with EvidenceRegularizer(model) as regularizer:
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
         for step, (x, _) in enumerate(BATCHES):
             with (
                 mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
