@@ -74,7 +74,8 @@ def evidence_sums(
     return positive, negative
 
 
-def check_pre_activations(z: Tensor, neuron_dim: int) -> None:
+def checked_mask(z: Tensor, neuron_dim: int, mask: Tensor | None) -> Tensor | None:
+    """Checks a batch and its mask, which comes back as booleans in the shape of the rows."""
     if not z.is_floating_point():
         raise TypeError(f"Pre-activations must be floating point, not {z.dtype}. Convert them with .float().")
     if z.ndim < 2:
@@ -86,14 +87,6 @@ def check_pre_activations(z: Tensor, neuron_dim: int) -> None:
         raise ValueError(f"neuron_dim={neuron_dim} is not an axis of a tensor of shape {tuple(z.shape)}.")
     if z.shape[neuron_dim] == 0:
         raise ValueError(f"A tensor of shape {tuple(z.shape)} has no neurons along neuron_dim={neuron_dim}.")
-
-
-def _checked_rows(
-    z: Tensor, neuron_dim: int, mask: Tensor | None, backend: Backend, evidence: str
-) -> Tensor | None:
-    check_pre_activations(z, neuron_dim)
-    check_choice("backend", backend, get_args(Backend))
-    check_choice("evidence", evidence, list(EVIDENCE_KINDS))
     rows = None if mask is None else row_mask(mask, z, neuron_dim)
     if mask is not None and rows is None:
         raise ValueError(
@@ -101,6 +94,14 @@ def _checked_rows(
             f"It needs their shape without axis {neuron_dim}, which holds the neurons."
         )
     return rows
+
+
+def _checked_rows(
+    z: Tensor, neuron_dim: int, mask: Tensor | None, backend: Backend, evidence: str
+) -> Tensor | None:
+    check_choice("backend", backend, get_args(Backend))
+    check_choice("evidence", evidence, list(EVIDENCE_KINDS))
+    return checked_mask(z, neuron_dim, mask)
 
 
 def _pool(rule: Rule, width: int, neuron_dim: int, evidence: str) -> Pool:

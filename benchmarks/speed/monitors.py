@@ -139,8 +139,8 @@ def by_depth(depths: tuple[int, ...], device: torch.device) -> Iterator[dict[str
         blocks = [part for _ in range(depth) for part in (nn.Linear(16, 16), nn.ReLU())]
         model = nn.Sequential(*blocks, nn.Linear(16, 1)).to(device)
         runs[depth] = functools.partial(lambda model: diagnose(model, [x], verbose=False).verdict, model)
-    for depth, times in interleaved(runs, 3, device).items():
-        seconds = times.median().item()
+    for depth, times in interleaved(runs, 5, device).items():
+        seconds = times.mean().item()  # The mean shares out the garbage collector's pauses.
         yield {"layers": depth, "seconds": round(seconds, 2), "ms_a_layer": round(1e3 * seconds / depth, 2)}
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from ebr_kernels import EVIDENCE_KINDS, Backend, Squash
 from ebr_kernels.statistics import neuron_statistics
 from ebr_lightning._core.checks import check_choice, check_integer, check_number
-from ebr_lightning._core.masks import row_mask
-from ebr_lightning.functional import check_pre_activations
+from ebr_lightning.functional import checked_mask
 from ebr_lightning.metrics import neurons
 from ebr_lightning.metrics.base import AdditiveMetric, MetricKeywords
 from ebr_lightning.options import Settings
@@ -59,7 +58,7 @@ class NeuronMetric(AdditiveMetric):
 
     def update(self, x: Tensor, mask: Tensor | None = None) -> None:
         """Add a batch. `mask` is nonzero at the rows that count, in their shape or its leading axes."""
-        rows = _checked_mask(x, self.neuron_dim, mask)
+        rows = checked_mask(x, self.neuron_dim, mask)
         sums = neuron_statistics(x, self.neuron_dim, self._squash, self._limit, rows, self.backend)
         self.accumulate({"neurons": sums})
 
@@ -211,7 +210,7 @@ class EffectiveRank(AdditiveMetric):
 
     def update(self, y: Tensor, mask: Tensor | None = None) -> None:
         """Add a batch. `mask` is nonzero at the rows that count, in their shape or its leading axes."""
-        mask = _checked_mask(y, self.neuron_dim, mask)
+        mask = checked_mask(y, self.neuron_dim, mask)
         y = y.detach().movedim(self.neuron_dim, -1)
         rows = (y.flatten(0, -2) if mask is None else y[mask]).double()
         if len(rows):
@@ -220,15 +219,3 @@ class EffectiveRank(AdditiveMetric):
     def compute(self) -> Tensor:
         """In float32. Zero if all outputs were zero, and NaN if there were no rows or a NaN among them."""
         return neurons.effective_rank(self.sums.get("gram", torch.full((1, 1), math.nan))).float()
-
-
-def _checked_mask(x: Tensor, neuron_dim: int, mask: Tensor | None) -> Tensor | None:
-    """Checks a batch and its mask, which comes back as booleans in the shape of the rows."""
-    check_pre_activations(x, neuron_dim)
-    rows = None if mask is None else row_mask(mask, x, neuron_dim)
-    if mask is not None and rows is None:
-        raise ValueError(
-            f"A mask of shape {tuple(mask.shape)} does not fit a batch of shape {tuple(x.shape)}. "
-            f"It needs that shape without axis {neuron_dim}, which holds the neurons."
-        )
-    return rows

@@ -170,7 +170,8 @@ def _one_sided(c: _Columns) -> Iterator[_Suspect]:
 
 
 def _saturated(c: _Columns) -> Iterator[_Suspect]:
-    for places, first in _where(c, (c.saturated >= _BLOCKED) | (c.saturated > 0.7) & (c.gain > 5)):
+    is_saturated = (c.saturated >= _BLOCKED) | ((c.saturated > 0.7) & (c.gain > 5))
+    for places, first in _where(c, is_saturated & c.has_rows):
         summary = f"{first.saturated:.0%} of the outputs of layer {first.name} are saturated."
         cause = _weights_of(first) if (first.gain or 0) > 2 else "What feeds it is too large."
         yield _Suspect("saturated", places, summary, cause, cures.restart(c.layers, places[0]))
@@ -192,20 +193,20 @@ def _low_rank(c: _Columns) -> Iterator[_Suspect]:
     rank, offered = c.effective_rank, np.append(c.inputs[0], c.effective_rank[:-1])
     # Training narrows the last layers down to the few directions that the task needs, but does so gradually.
     is_abrupt = (rank < 4) & (offered > 5 * rank) & (c.scale > c.magnitude / 4)
-    is_total = (rank < 1.5) & (np.fmax.accumulate(offered) > 5 * rank) & (c.index > 0)
+    best = np.fmax.accumulate(np.append(np.nan, rank[:-1]))
+    is_total = (rank < 1.5) & (best > 5 * rank)
     is_judged = (c.neurons >= 16) & c.has_rows & (c.index < c.index[-1])
-    for places, first in _where(c, (is_abrupt | is_total) & is_judged):
-        summary = f"Layer {first.name} has an effective rank of only {first.effective_rank:.1f}."
+    is_low = (is_abrupt | is_total) & is_judged
+    for places, first in _where(c, _with_lead_up(c, is_low, rank < best / 2)):
+        summary = f"The effective rank collapses from layer {first.name} on, to {rank[places].min():.1f}."
         cause = "Its weights are of low rank, or many layers have drawn all samples into one direction."
         yield _Suspect("collapsed_rank", places, summary, cause, cures.restart(c.layers, places[0]))
 
 
 def _weights_of(layer: LayerHealth) -> str:
-    return (
-        ""
-        if layer.gain is None
-        else f"Its weights are {layer.gain / 2**0.5:.2g} times the size that He initialisation gives."
-    )
+    if layer.gain is None:
+        return ""
+    return f"Its weights are {layer.gain / 2**0.5:.2g} times the size that He initialisation gives."
 
 
 def _offset_cause(layer: LayerHealth) -> str:

@@ -71,7 +71,7 @@ class HealthMonitor(Monitor):
         self.diagnosis: Diagnosis | None = None
         self._probe: Probe | None = None
         self._patches: list[Patch] = []
-        self._loss: float | None = None
+        self._loss: Tensor | float | None = None
         self._steps_taken = 0  # in a plain loop
 
     def watching(self, model: nn.Module, batch: Any = None) -> contextlib.AbstractContextManager[None]:
@@ -87,7 +87,7 @@ class HealthMonitor(Monitor):
         step, self._steps_taken = self._steps_taken, self._steps_taken + 1
         if self._probe is None or not self._is_due(step):
             return {}
-        self._loss = loss.item() if isinstance(loss, Tensor) else loss
+        self._loss = loss.detach() if isinstance(loss, Tensor) else loss
         if not (measurement := self._measure(self._probe)):
             return {}
         self._interval_done = step // self.every_n_steps
@@ -109,8 +109,12 @@ class HealthMonitor(Monitor):
         # Hooks would also take in the optimizer, and the forward passes of other callbacks.
         step = "training_step" if self.on == "train" else "validation_step"
         self._patches = [_running_inside(strategy, step, functools.partial(probe.watching, batch))]
-        if self.on == "train":  # a checkpoint must recompute its block as eagerly as it first ran
+        if self.on == "train":
+            # A checkpoint must recompute its block as eagerly as it first ran.
             self._patches.append(_running_inside(strategy, "backward", uncompiled))
+            # Only here is the loss the module's own, before any penalty and the division for accumulation.
+            noting_loss = functools.partial(patched, pl_module, step, self._noting_loss)
+            self._patches.append(_running_inside(strategy, step, noting_loss))
         for patch in self._patches:
             patch.install()
 
@@ -123,7 +127,8 @@ class HealthMonitor(Monitor):
         return self._measure(self._probe_for(pl_module))
 
     def _measure(self, probe: Probe) -> Measurement:
-        diagnosis, self._loss = probe.diagnosis(self._loss), None
+        loss, self._loss = self._loss, None
+        diagnosis = probe.diagnosis(None if loss is None else float(loss))
         if diagnosis is None or not diagnosis.layers:
             return {}
         known = self.diagnosis.unseen if self.diagnosis else {}
@@ -140,15 +145,11 @@ class HealthMonitor(Monitor):
                 measurement[quantity] = applicable
         return measurement
 
-    def on_train_batch_end(  # type: ignore[override]
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any
-    ) -> None:
-        if self._step is None:
-            return
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-        if isinstance(loss, Tensor):  # Lightning has divided it for accumulation.
-            self._loss = loss.mean().item() * trainer.accumulate_grad_batches
-        super().on_train_batch_end(trainer, pl_module)
+    def _noting_loss(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = training_step(*args, **kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._loss = loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None
+        return output
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         self.end_batch(trainer)

@@ -70,7 +70,9 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
         return _side_by_side(runs, cards, least_width)
 
     yield each_run(lambda run, diagnosis, _: _summary(diagnosis))
-    yield _section("Loss", "Of each measured training batch.", _loss_curves(runs))
+    yield _section(
+        "Loss", "Of each measured training batch, before any callback adds a penalty.", _loss_curves(runs)
+    )
     note = (
         "At the latest measurement. Scale is how much a pre-activation varies between samples, and size also "
         "counts its offset. Both should stay level with depth."

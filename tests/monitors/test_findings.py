@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import ebr_lightning
+from benchmarks.experiments import findings as benchmark
 from benchmarks.experiments.findings_networks import BROKEN, HEALTHY, altered, filled, he, mlp
 from ebr_lightning import diagnose
 
@@ -49,6 +50,18 @@ def test_a_fault_starts_where_it_was_put_and_the_cure_spares_the_layers_before(d
     assert diagnose(model, [names["x"]], verbose=False).findings == []
 
 
+def test_a_gradual_collapse_is_traced_back_to_where_the_rank_was_sound():
+    model = he(mlp(12, 32, nn.Tanh))
+    for layer in model[6:-1:2]:  # Each of these halves all directions but one.
+        layer.weight.data = 0.5 * torch.eye(32) + 0.7 / 32
+    x = torch.randn(256, 196)
+    ranks = {layer.name: layer.effective_rank for layer in diagnose(model, [x], verbose=False).layers}
+    (finding,), _ = follow_advice(model, x)
+    assert finding.fault == "collapsed_rank"
+    assert ranks[finding.layers[0]] > 5
+    assert diagnose(model, [x], verbose=False).findings == []
+
+
 def test_layers_without_biases_get_a_cure_that_runs():
     model, x = mlp(16, 32, bias=False), torch.randn(64, 196)
     (finding,), _ = follow_advice(model, x)
@@ -76,3 +89,12 @@ def test_rarely_firing_neurons_are_not_taken_for_dead(rows):
     diagnosis = diagnose(model, [torch.randn(rows, 196)], verbose=False)
     assert diagnosis.total("dead") > 0.8
     assert diagnosis.findings == []
+
+
+def test_the_benchmark_counts_a_rescue(monkeypatch):
+    monkeypatch.setattr(benchmark, "EPOCHS", 1)
+    y = torch.randint(10, (benchmark.TRAIN_SAMPLES + benchmark.TEST_SAMPLES,))
+    x = torch.randn(10, 196)[y] + torch.randn(len(y), 196)
+    dead = next(each for each in BROKEN if each.fault == "dead")
+    rows = [benchmark.judge(each, x, y, seed=0, follows_advice=True) for each in (dead, HEALTHY[0])]
+    assert benchmark.summary(rows) == "the right fault alone 1 of 1; false alarms 0 of 1; rescued 1 of 1"

@@ -230,8 +230,10 @@ def test_options_come_from_yaml():
     assert made.metric.neuron_dim == 1
 
 
-def test_the_loss_is_that_of_the_batch_whatever_the_accumulation():
-    fit(SickNet(), monitor := HealthMonitor(), accumulate_grad_batches=2)
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_loss_is_the_modules_own_whatever_the_penalty_and_the_accumulation(order):
+    callbacks = [monitor := HealthMonitor(), EBRCallback(verbose=False, strength=1.0)]
+    fit(SickNet(), *callbacks[::order], accumulate_grad_batches=2)
     assert monitor.history.series("loss").item() == pytest.approx(SickNet().loss(next(iter(loader()))).item())
 
 
