@@ -3,6 +3,7 @@
 from ebr_lightning._core.pause import paused
 from ebr_lightning.centering import CenteringCallback, StepLimit, center_hyperplanes
 from ebr_lightning.functional import evidence_penalty, evidence_sums
+from ebr_lightning.integrations import LoopRegularizer
 from ebr_lightning.monitors import FisherMonitor, HealthMonitor
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer import EvidenceRegularizer
@@ -18,6 +19,7 @@ __all__ = [
     "EvidenceRegularizer",
     "FisherMonitor",
     "HealthMonitor",
+    "LoopRegularizer",
     "Options",
     "StepLimit",
     "center_hyperplanes",

@@ -17,7 +17,7 @@ from ebr_lightning._core.private import NormBase, tensor_tables, wrapped_module
 RandomStates = Mapping[torch.device, Tensor]
 
 
-class _SharedSwitch:
+class SharedSwitch:
     """A process-wide setting of PyTorch's, held for as long as any thread is inside.
 
     If each thread saved and restored it, two that overlap would leave it changed for good.
@@ -54,11 +54,11 @@ def _cudnn_off() -> Iterator[None]:
         torch.backends.cudnn.enabled = before
 
 
-uncompiled = _SharedSwitch(lambda: torch.compiler.set_stance("force_eager"))
+uncompiled = SharedSwitch(lambda: torch.compiler.set_stance("force_eager"))
 """Inside, compiled code runs eagerly, and so calls the hooks that were added after it was compiled."""
-unfused_attention = _SharedSwitch(lambda: sdpa_kernel(SDPBackend.MATH))
+unfused_attention = SharedSwitch(lambda: sdpa_kernel(SDPBackend.MATH))
 """Inside, attention has a second derivative."""
-_without_cudnn = _SharedSwitch(_cudnn_off)
+_without_cudnn = SharedSwitch(_cudnn_off)
 
 
 def unfused_recurrence(model: nn.Module) -> AbstractContextManager:

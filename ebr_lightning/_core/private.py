@@ -51,6 +51,8 @@ in_func_transform = torch._C._are_functorch_transforms_active
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 fused_weight_norm = torch._weight_norm
+# The function in `torch` that a `GradScaler` calls before each optimizer step.
+UNSCALE_GRADIENTS = "_amp_foreach_non_finite_check_and_unscale_"
 
 
 def in_backward() -> bool:

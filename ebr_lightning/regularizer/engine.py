@@ -152,6 +152,15 @@ class Engine:
         layers = self._choose(loss, ())[2].layers
         return layers[0].label if layers else None
 
+    def check_none_missed(self) -> None:
+        """After a penalty, if only the modules' `forward` methods were watched."""
+        if self.missed:
+            raise RuntimeError(
+                f"The activations after {', '.join(sorted(tap.name for tap in self.missed))} ran outside any "
+                "module's forward. Put such calls inside `with regularizer.watching():`, or leave these "
+                "layers out with `layers`."
+            )
+
     def check_step(self, must_run: bool) -> None:
         """After a step's last penalty. With `must_run`, a step in which no activation ran is an error."""
         if self._has_penalized:

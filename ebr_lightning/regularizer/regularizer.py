@@ -74,12 +74,7 @@ class EvidenceRegularizer:
                     "The model is in eval mode, which is never regularized. Call model.train() first."
                 )
             value = engine.penalty(step, loss)
-            if missed := engine.missed:
-                raise RuntimeError(
-                    f"The activations after {', '.join(sorted(tap.name for tap in missed))} ran outside any "
-                    "module's forward. Put such calls inside `with regularizer.watching():`, or leave these "
-                    "layers out with `layers`."
-                )
+            engine.check_none_missed()
             engine.check_step(must_run=True)
             return value
         finally:

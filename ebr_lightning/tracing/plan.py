@@ -143,6 +143,7 @@ class Planner:
                         why
                         and weights.owner
                         and weights.owner.selected
+                        and weights.owner not in ignored
                         and not why_unreachable(weights.owner)
                     ):
                         unseen.setdefault(weights.owner.name or "(model)", why)
@@ -263,7 +264,8 @@ class _Downstream:
             step, parents = entries[at]
             to_weights, to_gates, is_bare, is_seen = direct[at], gated[at], self.is_bare[at], self.is_seen[at]
             if isinstance(step, Weights) and step.role is not Op.AFFINE:
-                to_weights, to_gates, is_bare, is_seen = to_weights | to_gates, 0, True, True
+                to_weights, to_gates, is_seen = to_weights | to_gates, 0, True
+                is_bare = step.owner not in ignored
                 if step.owner is not None and step.owner not in ignored:
                     to_weights |= _ANY_NETWORK if step.is_trainable else self._network(step.owner)
             elif isinstance(step, Site):

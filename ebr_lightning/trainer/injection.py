@@ -169,7 +169,7 @@ class PenaltyCallback(Callback):
         with self._manual.backward(loss) as ignored:
             penalty = self.penalty(trainer, trainer.lightning_module, self._batch, loss, ignored)
             if penalty is not None and penalty.requires_grad:
-                self._manual.check_not_accumulating(loss)
+                self._manual.note_penalty(loss)
                 loss = loss + penalty
             return backward(loss, *args, **kwargs)
 
