@@ -54,9 +54,15 @@ def train(model: nn.Module, x: Tensor, y: Tensor, callbacks=(), rate=RATE, loss=
     trainer.fit(Learner(model, rate, loss), Batches(x[:TRAIN_SAMPLES], y[:TRAIN_SAMPLES], BATCH_SIZE))
 
 
-def accuracy_after(code: list[str], model: nn.Module, x: Tensor, y: Tensor) -> float:
+def accuracy_after(code: list[str], model: nn.Module, x: Tensor, y: Tensor, callbacks=()) -> float:
     """Runs the lines of `code` on a copy of the model, and then trains that."""
-    names = {"model": copy.deepcopy(model), "x": x, "callbacks": [], "nn": nn, **vars(ebr_lightning)}
+    names = {
+        "model": copy.deepcopy(model),
+        "x": x,
+        "callbacks": [*callbacks],
+        "nn": nn,
+        **vars(ebr_lightning),
+    }
     names["diagnosis"] = ebr_lightning.diagnose(model, [x[:512]], verbose=False)
     exec("\n".join(code), names)
     model, x = names["model"], names["x"]
@@ -89,6 +95,16 @@ def judge(network: Network, images: Tensor, y: Tensor, seed: int, follows_advice
     return row
 
 
+def write_example(path: Path, images: Tensor, y: Tensor, seed: int) -> None:
+    """The report of one broken network, trained as it is and after its advice."""
+    model, x = prepared(next(each for each in BROKEN if each.fault == "vanishing"), images, y, seed)
+    advice = [each.code for each in ebr_lightning.diagnose(model, [x[:512]], verbose=False).findings]
+    runs = {name: ebr_lightning.HealthMonitor(10) for name in ("as it is", "after the advice")}
+    for monitor, code in zip(runs.values(), ([], advice), strict=True):
+        accuracy_after(code, model, x, y, [monitor])
+    print(f"Saved {ebr_lightning.write_report(path, runs)}")
+
+
 def summary(rows: list[dict]) -> str:
     def count(flags: list[bool]) -> str:
         return f"{sum(flags)} of {len(flags)}"
@@ -114,6 +130,7 @@ def main() -> None:
     networks = [each for each in BROKEN + HEALTHY if not (arguments.quick and each.pretrained)]
     rows = [judge(network, images, y, arguments.seed, not arguments.quick) for network in networks]
     publish(rows, environment(torch.device("cpu")), arguments.out / "findings.csv")
+    write_example(arguments.out / "findings.html", images, y, arguments.seed)
     for title, held_out in (("Used for tuning", False), ("Held out", True)):
         print(f"{title}: {summary([row for row in rows if row['held_out'] == held_out])}")
 
