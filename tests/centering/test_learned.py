@@ -3,7 +3,9 @@
 import copy
 import functools
 import itertools
+import operator
 
+import jsonargparse
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -181,6 +183,14 @@ def test_a_fresh_model_that_the_tuner_restored_is_centered(tmp_path):
 def test_a_bad_option_is_named_at_construction(option, value):
     with pytest.raises(TypeError, match=option):
         CenteringCallback(**{option: value})
+
+
+def test_options_come_from_yaml():
+    parser = jsonargparse.ArgumentParser()
+    parser.add_class_arguments(CenteringCallback, "centering")
+    text = "centering: {layers: [net.0], step_limit: null, forward: operator.call}"
+    callback = CenteringCallback(**parser.parse_string(text).centering)
+    assert (callback.layers, callback.step_limit, callback.forward) == (["net.0"], None, operator.call)
 
 
 def test_numpy_limits_become_plain():
