@@ -21,6 +21,7 @@ class Patch:
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self._name = owner, name
         self.inner: Callable[..., Any] = getattr(owner, name)
+        self._stand_in = self.__call__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner(*args, **kwargs)
@@ -32,20 +33,22 @@ class Patch:
             self.replaced, self.inner = current, getattr(self.owner, self._name)
             # torch.compile guards on a callable object's identity but on a method's code, which identical
             # blocks share.
-            attributes[self._name] = self.__call__
+            attributes[self._name] = self._stand_in
         self.is_on = True
 
     def remove(self) -> None:
         was_on, self.is_on = self.is_on, False
         attributes = self.owner.__dict__
         top = attributes.get(self._name)
-        if getattr(top, "__self__", None) is not self:
+        if top is None:
+            self._is_buried = False
+        elif top is not self._stand_in:
             for above in _stack(top):
                 if getattr(above.replaced, "__self__", None) is self:
                     above.inner, above.replaced = self.inner, self.replaced
                     return
             # Another library has wrapped the stand-in. Wrapping that in turn would call in a circle.
-            self._is_buried = top is not None and (was_on or self._is_buried)
+            self._is_buried = was_on or self._is_buried
         elif self.replaced is None:
             del attributes[self._name]
         else:

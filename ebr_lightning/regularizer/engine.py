@@ -137,9 +137,12 @@ class Engine:
             self.shortfall, self._has_penalized = shortfall, True
             if must_measure and value.requires_grad:
                 self._measure(value, choice, calls)
-            if (watcher := self.tracer.watcher).is_watching:  # spares it a walk through the penalty's graph
-                watcher.tape.tag(value, watcher.tape.constant())
             return value
+
+    def mark_constant(self, penalty: Tensor) -> None:
+        """For a penalty that watched code will use: a loss does not depend on a layer through it."""
+        tape = self.tracer.watcher.tape
+        tape.tag(penalty, tape.constant())
 
     def update_strength(self, step: int | None) -> None:
         """If a new step has begun. All ranks may call it early, so that one rank's checkpoint is complete."""

@@ -27,7 +27,7 @@ from ebr_lightning.regularizer.reentrant import Deferred, Replay
 from ebr_lightning.tracing import Call, Kind, Listener, Site, Tap, Tape, Watcher
 from ebr_lightning.tracing.masks import mask_for, rows_of
 from ebr_lightning.tracing.operations import tensors_in
-from ebr_lightning.tracing.watcher import Activate, Keep
+from ebr_lightning.tracing.watcher import Activate, Keep, new_record
 
 
 class Kept(NamedTuple):
@@ -98,14 +98,12 @@ class Recorder(Listener):
         if kept is None or kept.small_place is None or is_learning:
             return None
         place, is_copied = kept.small_place, kept.guard is None
+        may_begin_pass = self._model is not None
 
         def keep(tape: Tape, z: Tensor) -> Kept:
-            was_freed = self._mark_pass(tape, place, z)
-            return (
-                Kept(z.clone(), False, None, was_freed)
-                if is_copied
-                else Kept(z, False, (z, version_of(z), None), was_freed)
-            )
+            was_freed = self._mark_pass(tape, place, z) if may_begin_pass else None
+            tensor, guard = (z.clone(), None) if is_copied else (z, (z, version_of(z), None))
+            return new_record(Kept, (tensor, False, guard, was_freed, None, None, None))
 
         return keep
 

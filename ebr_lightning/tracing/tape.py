@@ -144,11 +144,15 @@ class Tape:
         if not tensor.is_nested:
             self.landmarks[node_of(tensor)] = flow, tensor.shape
 
-    def repeat(self, entry: Entry, flow: Flow, tensor: Tensor) -> None:
-        """`add` and `tag_landmark` for a dense tensor with a graph, as an earlier tape had them."""
+    def repeat(self, entry: Entry, landmark: tuple[Flow, Size], tensor: Tensor) -> None:
+        """`add` and `tag_landmark` for a dense tensor, as an earlier tape had them."""
         self.entries.append(entry)
-        self._tags[id(tensor)] = weakref.ref(tensor), flow, self._checks_versions and version_of(tensor)
-        self.landmarks[node_of(tensor)] = flow, tensor.shape
+        self._tags[id(tensor)] = (
+            weakref.ref(tensor),
+            landmark[0],
+            self._checks_versions and version_of(tensor),
+        )
+        self.landmarks[node_of(tensor)] = landmark
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
         found = self._tags.get(id(tensor))

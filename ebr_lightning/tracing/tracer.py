@@ -72,7 +72,7 @@ class Tracer:
         self._threads = _PerThread(self.taps[0], owners, listener, scoped)
 
     @property
-    def watcher(self) -> Watcher:
+    def watcher(self) -> "_Mode":
         """This thread's."""
         return self._threads.watcher
 
@@ -108,6 +108,9 @@ class Tracer:
         plan = self._planner.plan(entries, ignored)
         self._plans = [(entries.copy(), ignored, plan), *self._plans[: _MAX_PLANS - 1]]
         return plan
+
+    def taps_holding(self, parameters: Collection[Tensor]) -> set[Tap]:
+        return {tap for tap in self.taps if any(each in parameters for each in tap.parameters())}
 
     def set_batch(self, batch: Any) -> None:
         """Applies this batch's masks until `rewind`."""

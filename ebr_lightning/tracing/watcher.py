@@ -31,6 +31,9 @@ from ebr_lightning.tracing.taps import Tap
 Activate = Callable[[Tensor], Any]
 Keep = Callable[[Tape, Tensor], Any]
 
+# Makes a named tuple from all its fields, in a third of the time that calling its class takes.
+new_record: Callable[[type, tuple], Any] = tuple.__new__
+
 IN_FUNCTION = "it runs inside an autograd function: see register_activation"
 IN_TRANSFORM = "it runs inside a torch.func transform"
 NO_ROWS = "its input is not a dense batch of floats"
@@ -191,12 +194,12 @@ class Watcher:
                 self._note_source(tap, self._flows_of((*args, *kwargs.values())), output)
                 return output
             flow = tape.tag_of(args[0]) or self.tag_of(args[0])
-            key = tap, len(tape.entries), flow, tap.is_trainable(), output.ndim
+            key = tap, len(tape.entries), flow, tap.is_trainable(), output.shape
             if known := self.remembered.get(key):
                 tape.repeat(known[0], known[1], output)
             else:
                 self._note_source(tap, [flow] if isinstance(flow, Flow) else [], output)
-                self.remember(key, (tape.entries[-1], tape.tag_of(output)))
+                self.remember(key, (tape.entries[-1], (tape.tag_of(output), output.shape)))
             return output
         finally:
             self.is_muted, self._wave = False, None
@@ -240,10 +243,10 @@ class Watcher:
             shape = z.shape
             key = function, self.host, len(tape.entries), tape.tag_of(z), shape, *kwargs.values()
             if (known := self.remembered.get(key)) and not in_func_transform():
-                entry, flow, keep = known
-                tape.calls.append(Call(flow.index, shape, keep(tape, z), self.root.tracer.mask))
+                entry, landmark, keep = known
+                tape.calls.append(new_record(Call, (key[2], shape, keep(tape, z), self.root.tracer.mask)))
                 y = function(z, **kwargs)
-                tape.repeat(entry, flow, y)
+                tape.repeat(entry, landmark, y)
                 return y
         return self._run_activation(operation, function, args, kwargs, key)
 
@@ -308,7 +311,7 @@ class Watcher:
             kind_of_call(operation.name, operation.in_place, *args[1:], **options), z, activate
         )
         if key and is_tagged and (keep := self.listener.shortcut(tape.calls[-1].kept)):
-            self.remember(key, (tape.entries[-1], tape.tag_of(y), keep))
+            self.remember(key, (tape.entries[-1], (tape.tag_of(y), y.shape), keep))
         return y
 
     def _run_registered(

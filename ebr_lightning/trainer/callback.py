@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_choice
 from ebr_lightning._core.graph import graph_of
-from ebr_lightning._core.private import device_mesh_of
+from ebr_lightning._core.private import DisableTorchFunction, device_mesh_of
 from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
 from ebr_lightning.regularizer.engine import Engine, check_format
 from ebr_lightning.regularizer.table import aligned
+from ebr_lightning.tracing import Tap
 from ebr_lightning.trainer.injection import PenaltyCallback, is_due
 
 
@@ -93,17 +94,18 @@ class EBRCallback(PenaltyCallback):
     def around_step(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> Iterator[None]:
         engine = self._engine
         assert engine is not None
-        revision = engine.table.revision
+        revision, watcher = engine.table.revision, engine.tracer.watcher
         try:
             engine.set_batch(batch)
             # The batch size finder takes every callback out of the Trainer while it searches.
             engine.has_real_batches = self in trainer.callbacks  # type: ignore[attr-defined]
             self._is_in_step, self._has_loss, self._step_total = True, False, None
-            with engine.tracer.watching():
-                yield
+            watcher.start(is_scope=True)
+            yield
             if self._has_loss:
                 engine.check_step(must_run=pl_module.automatic_optimization)
         finally:
+            watcher.stop()
             self._is_in_step, self._was_just_taken, self._taken = False, False, []
             engine.end_step()
         lines = engine.table.lines() if self.verbose and engine.table.revision != revision else ()
@@ -135,17 +137,15 @@ class EBRCallback(PenaltyCallback):
                 )
             value = engine.zero()
         else:
-            taps = engine.tracer.taps if ignored else ()
-            value = self._compute(
-                trainer, loss, {tap for tap in taps if any(p in ignored for p in tap.parameters())}
-            )
+            value = self._compute(trainer, loss, engine.tracer.taps_holding(ignored) if ignored else ())
         self._was_just_taken = False
         # A penalty that the module took only to look at is still owed.
         if self._taken and pl_module.automatic_optimization:
             reached = graph_of(loss)
             for taken in self._taken:
                 value = value if taken.grad_fn in reached else value + taken
-        return value if value.requires_grad else None
+        with DisableTorchFunction():
+            return value if value.requires_grad else None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
         super().on_train_batch_end(trainer, pl_module, *args)
@@ -160,11 +160,12 @@ class EBRCallback(PenaltyCallback):
         """Hands the penalty of this step's passes so far to the module. Zero outside a penalized step."""
         if not self._is_in_step or self._engine is None:
             return torch.zeros((), device=trainer.strategy.root_device)
-        self._taken.append(self._compute(trainer, loss, set()))
+        self._taken.append(self._compute(trainer, loss, ()))
+        self._engine.mark_constant(self._taken[-1])
         self._was_just_taken = self._has_loss = True
         return self._taken[-1]
 
-    def _compute(self, trainer: Trainer, loss: Tensor | None, ignored: set) -> Tensor:
+    def _compute(self, trainer: Trainer, loss: Tensor | None, ignored: Collection[Tap]) -> Tensor:
         assert self._engine is not None
         value = self._engine.penalty(trainer.global_step, loss, ignored)
         if self._engine.shortfall is not None and (self._step_total is None or value.requires_grad):

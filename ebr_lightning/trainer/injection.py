@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ebr_lightning._core.patching import Patch, patched
-from ebr_lightning._core.private import logs_this_step, tree_map_only
+from ebr_lightning._core.private import DisableTorchFunction, logs_this_step, tree_map_only
 from ebr_lightning.trainer.base import Callback
 from ebr_lightning.trainer.manual import ManualOptimization
 
@@ -123,8 +123,11 @@ class PenaltyCallback(Callback):
         self._has_begun = self.begin_step(trainer)
         if not self._has_begun:
             return strategy_step(*args, **kwargs)
-        with self._patches[0]:
+        try:
+            self._patches[0].install()
             output = strategy_step(*args, **kwargs)
+        finally:
+            self._patches[0].remove()
         if output is None or self._manual is not None:
             self._end_step()
         return output
@@ -141,12 +144,14 @@ class PenaltyCallback(Callback):
                 return step(*args, **kwargs)
 
     def _add_to_output(self, trainer: Trainer, batch: Any, output: Any) -> Any:
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = output if isinstance(output, Tensor) or not isinstance(output, Mapping) else output.get("loss")
         loss = loss if isinstance(loss, Tensor) else None
         penalty = self.penalty(trainer, trainer.lightning_module, batch, loss, ())
         if loss is None or penalty is None:
             return output
-        return {**output, "loss": loss + penalty} if isinstance(output, Mapping) else loss + penalty
+        with DisableTorchFunction():  # the step is still being watched, and this sum would be followed
+            total = loss + penalty
+        return total if output is loss else {**output, "loss": total}
 
     @contextlib.contextmanager
     def _manual_step(self, trainer: Trainer, batch: Any) -> Iterator[None]:
