@@ -30,7 +30,8 @@ from benchmarks.speed.models import Mlp, Network, ResNet, Transformer
 from benchmarks.speed.plots import plot_added_time
 from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
 
-OURS = ("callback", "mixin", "regularizer")
+# "defaults" is the callback with no options, whose strength follows the task. The others match the peers.
+OURS = ("callback", "mixin", "regularizer", "defaults")
 ACTIVATIONS = {"relu": F.relu, "tanh": torch.tanh, "gelu": F.gelu, "silu": F.silu}
 
 
@@ -94,14 +95,15 @@ def contender(name: str, network: Network, compiled: bool) -> tuple[Module, list
         module.configure_ebr(**peers.OPTIONS)
     elif name == "regularizer":
         module.regularizer = EvidenceRegularizer(network, **peers.OPTIONS)
-    elif name not in ("bare", "callback"):
+    elif name not in ("bare", "callback", "defaults"):
         network.peer = name.removeprefix("compiled ")
         if name.startswith("compiled"):
             network.layer_penalty = torch.compile(peers.penalty, dynamic=False)
             network.cat_penalty = torch.compile(peers.one_cat, dynamic=False)
     if compiled:
         network.compile(dynamic=False)
-    return module, [EBRCallback(**peers.OPTIONS)] if name == "callback" else []
+    options = {"callback": peers.OPTIONS, "defaults": {}}
+    return module, [EBRCallback(**options[name])] if name in options else []
 
 
 @contextlib.contextmanager
@@ -200,6 +202,11 @@ def own_mlp(text: str) -> tuple[str, Case]:
         ) from None
 
 
+def quieten_lightning() -> None:
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="lightning")
+
+
 def main() -> None:
     parser = common_arguments(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
@@ -208,8 +215,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
+    quieten_lightning()
     torch._dynamo.config.recompile_limit = 64  # a compiled peer needs a graph for each layer shape
 
     chosen = dict(arguments.mlp or cases(arguments.device))

@@ -46,7 +46,7 @@ class Engine:
     """With `scoped`, passes count inside `tracer.watching()`. Otherwise they do in train mode."""
 
     def __init__(self, model: nn.Module, options: Options, scoped: bool) -> None:
-        self.options, self._model = options, model
+        self.options = options
         self.recorder = Recorder(options.backend, None if scoped else model)
         self.tracer = Tracer(model, self.recorder, options.layers, scoped, options.mask)
         self.table = Table(self.tracer, options)
@@ -148,7 +148,8 @@ class Engine:
         """If a new step has begun. All ranks may call it early, so that one rank's checkpoint is complete."""
         if step is None or step != self._last_step:
             self._last_step = step
-            self._task.update(self.is_synced)
+            if self._task.has_news:
+                self._task.update(self.is_synced)
 
     def first_waiting(self, loss: Tensor) -> str | None:
         """The first layer that `penalty` would take up, if there is one. Uses up the calls likewise."""
@@ -197,7 +198,9 @@ class Engine:
 
     def zero(self) -> Tensor:
         """The penalty of no layers."""
-        like = next(self._model.parameters(), torch.empty(0))
+        like = next((each for tap in self.tracer.taps for each in tap.parameters()), None)
+        if like is None:
+            return torch.zeros(())
         return torch.zeros((), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
 
     def state_dict(self) -> dict[str, Any]:

@@ -33,10 +33,11 @@ class EvidenceRegularizer:
         self._engine = Engine(model, combined(options, keywords), scoped=False)
         self._last_step = -1
         self._steps_repeat: bool | None = None
-        self._engine.attach()
+        self.__enter__()
 
     def __enter__(self) -> Self:
         self._engine.attach()
+        self._is_attached = True
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -44,6 +45,7 @@ class EvidenceRegularizer:
 
     def detach(self) -> None:
         """Leaves the model as it was found. A `with` block attaches again."""
+        self._is_attached = False
         self._engine.tracer.detach()
         self._engine.end_step()
 
@@ -113,6 +115,11 @@ class EvidenceRegularizer:
         step = self._last_step = self._last_step + 1 if step is None else step
         was_watched, is_due = recorder.is_due, step % every == 0
         recorder.is_due = (step + 1) % every == 0 or bool(is_due and may_repeat)
+        # Off the model, the taps cost nothing. They stay for this step's backward pass if it is penalized.
+        if recorder.is_due and not was_watched and self._is_attached:
+            self._engine.attach()
+        elif not (recorder.is_due or is_due) and self._engine.tracer.taps[0].is_on:
+            self._engine.tracer.detach()
         if is_due and not was_watched:
             raise ValueError(
                 f"With every_n_steps, `step` must rise by one at a time, but it jumped to {step}."

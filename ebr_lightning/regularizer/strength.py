@@ -53,6 +53,11 @@ class TaskScale:
         self._readings: list[dict[str, float]] | None = None
         """Of the steps since the last update. None if none of them was due."""
 
+    @property
+    def has_news(self) -> bool:
+        """Whether to `update`. The same on every rank."""
+        return self._readings is not None
+
     def factor(self, layer: str) -> float:
         """It is 0 until a gradient has been seen: too strong a first step would spoil Adam's moments."""
         size, peak = self._sizes.get(layer, (0.0, 0.0))
@@ -72,8 +77,6 @@ class TaskScale:
 
     def update(self, is_synced: bool) -> None:
         """Takes in what was measured. With `is_synced`, all ranks must call this."""
-        if self._readings is None:
-            return
         readings = self._collected()
         self._readings, self._measurements = None, []
         if is_synced:

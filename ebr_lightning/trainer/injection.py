@@ -93,9 +93,11 @@ class PenaltyCallback(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
         self._end_step()
         logs, self._logs = self._logs, None
+        if not logs:
+            return
         # `log` costs as much as a small net's whole penalty, so it is called only when someone will look.
         is_logged = not self._has_logged or trainer.is_last_batch or logs_this_step(trainer)
-        if logs and is_logged and not trainer.barebones:
+        if is_logged and not trainer.barebones:
             values = tree_map_only(Tensor, Tensor.detach, logs)
             pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
             self._has_logged = True
@@ -166,6 +168,8 @@ class PenaltyCallback(Callback):
     def _run_backward(
         self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
+        if not self._has_begun:
+            return backward(loss, *args, **kwargs)
         if self._manual is None or not self._manual.is_in_step:
             with self.around_backward():
                 result = backward(loss, *args, **kwargs)
