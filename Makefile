@@ -2,10 +2,10 @@
 PYTHON ?= python3
 # Pin or redirect PyTorch here, such as TORCH="torch==2.13.0".
 TORCH ?= torch
-BIN := .venv/bin
-GPU_TESTS := tests/gpu tests/fused tests/kernels tests/metrics/test_kernel.py tests/models tests/trainer/test_setups.py
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+GPU_TESTS := tests/gpu tests/fused tests/kernels tests/metrics/test_kernel.py tests/tracing/test_discovery.py tests/regularizer/test_regularizer.py tests/trainer/test_setups.py
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint docs bench gpu-check
 
 demo: .venv/has-demo
 	$(BIN)/python -m examples.demo $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/has-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.speed.kernels $(ARGS)

@@ -12,6 +12,8 @@ from ebr_lightning.tracing import register_activation
 from ebr_lightning.trainer.callback import EBRCallback
 from ebr_lightning.trainer.mixin import EBRMixin
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CenteringCallback",
     "EBRCallback",

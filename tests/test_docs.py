@@ -1,5 +1,6 @@
 """Every sample in the README and the docs runs, and what they point to exists."""
 
+import doctest
 import importlib
 import importlib.util
 import re
@@ -38,3 +39,14 @@ def test_the_reference_lists_every_public_name(package):
     reference = (ROOT / "docs" / "api.md").read_text("utf-8")
     names = importlib.import_module(f"ebr_lightning{package}").__all__
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in (ROOT / "ebr_lightning").rglob("*.py") if ">>> " in path.read_text("utf-8")], ids=lambda path: str(path.relative_to(ROOT))
+)
+def test_docstring_examples_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module)
+    assert attempted
+    assert not failed

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EvidenceRegularizer, register_activation
-from tests.models.harness import Model, gradients, linears
+from tests.tracing.harness import Model, gradients, linears
 from tests.reference import assert_near
 from tests.trainer.harness import SETTINGS, by_hand
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributions import Normal
 
 from ebr_lightning import EvidenceRegularizer, center_hyperplanes, diagnose, register_activation
-from tests.models.harness import Model, check, linears
+from tests.tracing.harness import Model, check, linears
 from tests.trainer.harness import weights
 
 

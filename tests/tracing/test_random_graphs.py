@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EvidenceRegularizer, diagnose
-from tests.models.harness import gradients
+from tests.tracing.harness import gradients
 from tests.reference import assert_near
 from tests.trainer.harness import SETTINGS, by_hand
 

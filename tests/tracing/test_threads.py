@@ -10,7 +10,7 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 
 from ebr_lightning import EBRCallback, EvidenceRegularizer, HealthMonitor, paused
-from tests.models.harness import gradients
+from tests.tracing.harness import gradients
 from tests.reference import assert_near
 from tests.trainer.harness import (
     SETTINGS,

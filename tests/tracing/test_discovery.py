@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from ebr_lightning import EvidenceRegularizer, register_activation
-from tests.models.harness import Model, check, gradients, linears, overwritten_later
+from tests.tracing.harness import Model, check, gradients, linears, overwritten_later
 from tests.reference import assert_near
 from tests.trainer.harness import SETTINGS
 

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from ebr_lightning import EvidenceRegularizer
-from tests.models.harness import gradients
+from tests.tracing.harness import gradients
 from tests.reference import assert_near
 from tests.trainer.harness import SETTINGS, by_hand, treat_layers_as_large
 
