@@ -109,14 +109,15 @@ class HealthMonitor(Monitor):
         # Hooks would also take in the optimizer, and the forward passes of other callbacks.
         step = "training_step" if self.on == "train" else "validation_step"
         self._patches = [_running_inside(strategy, step, functools.partial(probe.watching, batch))]
+        noting_loss = patched(pl_module, step, self._noting_loss)
         if self.on == "train":
             # A checkpoint must recompute its block as eagerly as it first ran.
             self._patches.append(_running_inside(strategy, "backward", uncompiled))
             # Only here is the loss the module's own, before any penalty and the division for accumulation.
-            noting_loss = functools.partial(patched, pl_module, step, self._noting_loss)
-            self._patches.append(_running_inside(strategy, step, noting_loss))
+            self._patches.append(_running_inside(strategy, step, lambda: noting_loss))
         for patch in self._patches:
             patch.install()
+        self._patches.append(noting_loss)  # to be removed again, in case Ctrl-C cuts that short
 
     def end_batch(self, trainer: Trainer) -> None:
         for patch in self._patches:
