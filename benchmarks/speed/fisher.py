@@ -4,19 +4,19 @@ python -m benchmarks.speed.fisher            # speed
 python -m benchmarks.speed.fisher --memory   # ResNet-50 and distilgpt2, which it downloads
 """
 
-import argparse
 import copy
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.harness.flags import base_parser, positive
 from benchmarks.harness.tables import Row, publish
 from benchmarks.harness.timing import environment, interleaved
 from benchmarks.speed import fisher_memory
@@ -62,7 +62,7 @@ class Transformer(nn.Module):
 
 
 # Each model, its number of batches, and their size.
-MODELS = {"MLP": (mlp, 16, 256), "CNN": (cnn, 8, 256), "transformer": (Transformer, 8, 64)}
+MODELS = {"MLP": (mlp, 16, 256), "CNN": (cnn, 4, 256), "transformer": (Transformer, 2, 64)}
 
 
 def own_passes(model: nn.Module, batches: list[tuple[Tensor, Tensor]], backward_passes: int) -> None:
@@ -107,35 +107,34 @@ def compare(name: str, work: str, rounds: int) -> list[Row]:
 def _timed(runs: dict[str, Callable], rounds: int) -> dict[str, float]:
     times = {name: 1e3 * seconds.median().item() for name, seconds in interleaved(runs, rounds, CPU).items()}
     fastest = min(ms for name, ms in times.items() if name not in (OURS, PORTABLE, PASSES))
-    row = {f"{name} ms": round(ms, 1) for name, ms in times.items()} | {
-        "speed-up": round(fastest / times[OURS], 2)
-    }
-    return row | ({f"speed-up {PORTABLE}": round(fastest / times[PORTABLE], 2)} if PORTABLE in times else {})
+    row = {f"{name} ms": round(ms, 1) for name, ms in times.items()}
+    row["speed-up"] = round(fastest / times[OURS], 2)
+    if PORTABLE in times:
+        row[f"speed-up {PORTABLE}"] = round(fastest / times[PORTABLE], 2)
+        row["passes' share of that"] = round(times[PASSES] / times[PORTABLE], 2)
+    return row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = base_parser(__doc__)
     parser.add_argument("--memory", action="store_true", help="measure peak memory instead of speed")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("outputs"), help="folder for the CSV file")
+    parser.add_argument("--rounds", type=positive, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     details = environment(CPU)
     if arguments.memory:
-        publish(fisher_memory.peaks(), details, arguments.output / "fisher_memory.csv")
+        publish(fisher_memory.peaks(), details, arguments.out / "fisher_memory.csv")
         return
     warnings.filterwarnings("ignore", ".*backward hook")  # PyTorch's remarks on the peers' hooks.
     details["hardware"] += f", {torch.backends.cpu.get_cpu_capability()}"
     details["versions"] += "".join(f", {package} {version(package)}" for package in PACKAGES)
-    rows = [
-        row
-        for name in arguments.models
-        for work in arguments.work
-        for row in compare(name, work, arguments.rounds)
-    ]
-    publish(rows, details, arguments.output / "fisher.csv")
+    if arguments.quick:
+        arguments.rounds, arguments.work = 1, arguments.work[:1]
+    cases = itertools.product(arguments.models, arguments.work)
+    rows = [row for name, work in cases for row in compare(name, work, arguments.rounds)]
+    publish(rows, details, arguments.out / "fisher.csv")
 
 
 if __name__ == "__main__":

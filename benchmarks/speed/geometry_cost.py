@@ -3,17 +3,15 @@
 python -m benchmarks.speed.geometry_cost
 """
 
-import argparse
 import copy
 import functools
-import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.harness.flags import base_parser, positive
 from benchmarks.harness.tables import Row, publish
 from benchmarks.harness.timing import environment, interleaved
 from benchmarks.speed.fisher import cnn, mlp
@@ -66,16 +64,7 @@ def measure(
     x, y = torch.randn(BATCH_SIZE, 1, 28, 28, device=device), torch.randint(10, (BATCH_SIZE,), device=device)
     chosen = {key: penalty for key, penalty in penalties(model).items() if not only or key in only}
     steps = {key: training_step(model, penalty, x, y) for key, penalty in {"plain": None, **chosen}.items()}
-    cpu_seconds: dict[str, list[float]] = {key: [] for key in steps}
-
-    def timed(key: str) -> None:
-        start = time.process_time()
-        steps[key]()
-        cpu_seconds[key].append(time.process_time() - start)
-
-    seconds = interleaved({key: functools.partial(timed, key) for key in steps}, rounds, device)
-    if device.type == "cpu":  # On one thread, CPU time is wall time without the machine's other work.
-        seconds = {key: torch.tensor(times[1:]) for key, times in cpu_seconds.items()}
+    seconds = interleaved(steps, rounds, device)
     return [
         {
             "model": name,
@@ -88,18 +77,18 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = base_parser(__doc__)
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=positive, default=15)
     parser.add_argument("--only", nargs="+", choices=list(penalties(nn.Identity())), metavar="PENALTY")
-    parser.add_argument("--output", type=Path, default=Path("outputs"), help="folder for the CSV file")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    rounds = 1 if arguments.quick else arguments.rounds
     rows: list[Row] = []
     for name, model in {"MLP": mlp(), "CNN": cnn()}.items():
-        rows += measure(name, model.to(arguments.device), arguments.only, arguments.rounds, arguments.device)
-    publish(rows, environment(arguments.device), arguments.output / "geometry_cost.csv")
+        rows += measure(name, model.to(arguments.device), arguments.only, rounds, arguments.device)
+    publish(rows, environment(arguments.device), arguments.out / "geometry_cost.csv")
 
 
 if __name__ == "__main__":

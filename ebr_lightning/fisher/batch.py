@@ -43,7 +43,7 @@ class Batch:
         sizes = [len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
         if not sizes and all(isinstance(leaf, Tensor | str | float | int | None) for leaf in leaves):
             raise TypeError("inputs must be a batched tensor, or a tuple or dict with one.")
-        # Keyword arguments come in any order, and one of size 1 may be broadcast.
+        # Keyword arguments come in any order, so one of length 1, which may be broadcast, does not decide.
         samples = sizes[0] if sizes and args else next((size for size in sizes if size != 1), 1)
         return cls(args, kwargs, targets, mask, samples if sizes else None)
 

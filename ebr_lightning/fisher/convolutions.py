@@ -14,6 +14,7 @@ from ebr_lightning.fisher.linear import Affine
 from ebr_lightning.fisher.matrices import product
 from ebr_lightning.fisher.onednn import kernel_gradient
 
+# With fewer channels than this, a pixel is too short a run of memory for the shortcuts below to pay.
 _FEW_CHANNELS = 8
 
 
@@ -183,6 +184,6 @@ def _transposed_convolution(
     dilation: Any = 1,
 ) -> list[Use]:
     window = Window.of(weight, stride, padding, dilation, groups)
-    # Patches overlap, so the bias is no column of the same matrix.
+    # The patches overlap, so the bias cannot be a column of the weight's matrix, and is a layer of its own.
     shift = by_channel(None, None, bias, weight.ndim - 1)
     return [Use(TransposedConvolution, input, weight, None, weight.ndim - 1, window), shift]

@@ -98,7 +98,7 @@ class Forward:
             if part.outputs.shape != self.outputs[samples].shape:
                 return
             pairs = [(part.outputs.detach(), self.outputs.detach()[samples])]
-            # Equal outputs prove nothing where a weight is still zero, so the first gradient is checked too.
+            # A weight that is still zero can hide a difference, so the first group's gradient is checked too.
             if samples is groups[0] and part.outputs.requires_grad:
                 direction = torch.zeros_like(self.outputs)
                 direction[samples] = noise_like(part.outputs)

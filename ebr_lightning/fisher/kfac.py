@@ -1,7 +1,7 @@
 """K-FAC: each layer's block is A (x) G, with A = sum a a^T / (N T) and G = sum g g^T / N.
 
 The bias is a last column of ones in `a`. A grouped convolution has a block for each group, and an embedding's
-A is diagonal by nature. Weights that are no matrix of a product, such as a norm's, keep their exact diagonal.
+A is diagonal by nature. Weights that are not a product's matrix, such as a norm's, keep their diagonal.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -68,7 +68,7 @@ class Kfac(Diagonal):
             if layer not in padding:
                 calls = zip(layer.calls, by_call, strict=True)
                 padding[layer] = torch.cat([_padding(*each, masks) for each in calls])
-            # A position that reaches the outputs is not this layer's padding, whatever a mask says.
+            # A mask of the right size may be another sequence's, so a position with a gradient is kept.
             padding[layer] &= ~rows.any(dim=(0, 2))
 
     def _add_moments(self, layer: Layer) -> bool:
@@ -147,7 +147,7 @@ def _flat(calls: list[Tensor]) -> Tensor:
 
 
 def _padding(call: Call, rows: Tensor, masks: list[Tensor]) -> Tensor:
-    """Which of the call's R P positions a mask of their number marks as padding."""
+    """Which of the call's R P positions are padding, by the masks that have as many entries."""
     padded = rows.new_zeros(len(rows) * rows.shape[2], dtype=torch.bool)
     for mask in masks:
         if mask.numel() == len(padded) and isinstance(call.layout, str):

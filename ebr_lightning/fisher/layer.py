@@ -37,7 +37,7 @@ class Use(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """A `Use` that was recorded. `output` is its place in the graph, which in-place ReLU does not move."""
+    """A recorded `Use`. `output` is an edge of the graph, so a later in-place ReLU cannot change it."""
 
     use: Use
     weights: dict[str, Weight]
@@ -55,7 +55,7 @@ class Layer(ABC):
     """All calls, in one forward pass, that use the same weights. A subclass is the rule for a function."""
 
     module_names: ClassVar[tuple[str, ...]] = ()
-    """The module types that are just this rule, and so lend the layer their name."""
+    """The module types that do nothing but apply this rule. Their layers are named after the module."""
 
     def __init__(self, name: str, calls: list[Call], samples: int) -> None:
         self.name, self.calls, self.samples = name, calls, samples
@@ -101,7 +101,7 @@ class Layer(ABC):
         return summed_squares((self.per_example(role, g, part) for part in slices), summed)
 
     def from_squares(self, role: str, squared: Tensor, summed: bool) -> Tensor:
-        """`squares` where T is 1, given the square of `g`, or the sum of those of many backward passes."""
+        """Like `squares` for one position a sample, from `g**2`, which may be summed over backward passes."""
         if role == "weight":
             return self.squares(role, squared.sqrt(), summed)
         return squared.sum() if summed else squared.sum(0).reshape(self.weights[role].shape)

@@ -47,7 +47,7 @@ class Likelihood(ABC):
         """Targets drawn from the distribution, with the global generator."""
 
     def columns(self) -> Iterator[Tensor]:
-        """The columns of `S`. Positions get their own: a shared column would add terms across positions."""
+        """The columns of `S`. Each position has its own, as sharing one would mix the positions' terms."""
         for index in range(self.rank):
             unit = self.outputs.new_zeros(self.rank)
             unit[index] = 1

@@ -32,7 +32,7 @@ class Reached(NamedTuple):
     loose: set[str]
     """The parameters that are used in a way that no rule covers. No call counts them among its weights."""
     steps: tuple[str, ...]
-    """The names of the nodes in between."""
+    """The names of the autograd nodes that were passed."""
 
 
 class Recording(TorchFunctionMode):
@@ -60,7 +60,7 @@ class Recording(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Checkpointing runs its block again without this mode, and must then meet the same operations.
+        # A checkpointed block runs again in backward, without this mode, so it must not be rewritten here.
         may_rewrite = checkpoint_region() is None
         if func in UNFUSED and may_rewrite:
             with self:
@@ -81,7 +81,10 @@ class Recording(TorchFunctionMode):
         return output
 
     def reached(self, outputs: Tensor) -> Reached:
-        """Walks back from `outputs`, over the recorded calls. A parameter met on the way has another use."""
+        """Walks the autograd graph back from `outputs`, skipping the weights of recorded calls.
+
+        So any parameter that the walk still meets is also used in a way that no rule covers.
+        """
         calls: list[tuple[Call, int | None]] = []
         loose, steps, seen = set(), [], set[Any]([None])
         pending: list[Any] = [outputs.grad_fn]
@@ -125,7 +128,7 @@ class Recording(TorchFunctionMode):
             if roles := {role: weights[tensor] for role, tensor in given.items() if tensor in weights}:
                 calls.append(Call(use, roles, edge, output.shape))
                 versions.append(version_of(use.input) if "weight" in roles else None)
-            for role in roles:  # Once only, as the same tensor may be the input too.
+            for role in roles:  # Drop one mention only, as the same tensor may be the input too.
                 del sources[[tensor is given[role] for tensor, _ in sources].index(True)]
         if calls:
             self._recorded[edge.node] = _Recorded(calls, [source for _, source in sources], versions)

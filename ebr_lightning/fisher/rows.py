@@ -35,14 +35,15 @@ def find_owners(outputs: Tensor, backward: Callable[[Tensor], list[Tensor]]) -> 
     """For each (R, D) gradient that `backward` returns, each row's sample. None if samples share rows."""
     direction = noise_like(outputs)
     plain = backward(direction)
-    is_fp16 = any(rows.dtype == torch.float16 for rows in plain)  # It has no range to spare.
+    is_fp16 = any(rows.dtype == torch.float16 for rows in plain)  # Larger codes would overflow it.
     wide = torch.promote_types(outputs.dtype, torch.float32)
     sizes = [rows.abs().sum(1, dtype=wide) for rows in plain]
     signs = [rows.sign() for rows in plain]
     del plain
     is_live = [size.isfinite() & (size > _NEGLIGIBLE) for size in sizes]
     owners: list[Tensor | None] = [torch.zeros_like(size, dtype=torch.long) for size in sizes]
-    # The codes are 1, -1, 2, -2, 4 and so on, which scale without rounding. Each pass finds one digit.
+    # The codes are 1, -1, 2, -2, 4 and so on, which scale without rounding. There are only `base` of them,
+    # so each pass finds one digit of the sample's number.
     base, place = 2 if is_fp16 else 128, 1
     while place < len(outputs):
         digits = torch.arange(len(outputs), device=outputs.device) // place % base
@@ -64,7 +65,7 @@ def find_owners(outputs: Tensor, backward: Callable[[Tensor], list[Tensor]]) -> 
 
 
 def layout_of(owners: Tensor, samples: int) -> Layout:
-    """The simplest that fits. A row that gets no gradient fits anywhere."""
+    """The simplest layout that fits the rows' samples. A row that gets no gradient fits anywhere."""
     rows, is_live = torch.arange(len(owners), device=owners.device), owners != _NOBODY
     if len(owners) % samples == 0:
         if (owners == rows // (len(owners) // samples))[is_live].all():
@@ -83,7 +84,7 @@ def shows_every_sample(owners: Tensor, samples: int) -> bool:
 
 
 def noise_like(tensor: Tensor) -> Tensor:
-    """The same every time, and the global generators are left alone."""
+    """Gaussian noise that is the same every time, and leaves the global generators alone."""
     generator = torch.Generator(tensor.device).manual_seed(0)
     return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=tensor.device)
 

@@ -44,7 +44,7 @@ class Structure(ABC):
         return self.sums[key]
 
     def add_to(self, key: str, term: Tensor) -> None:
-        """Takes `term` over, which must not be used again."""
+        """Add `term` to a sum. It may become the sum, so the caller must not use it again."""
         if key in self.sums:
             self.sums[key] += term
         else:

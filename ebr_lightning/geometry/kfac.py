@@ -60,7 +60,7 @@ def pooled_kfac_norm(
     sums: dict[str, Tensor] = {}
     with own_arithmetic(device):
         for forward in passes:
-            with unnoticed(forward.model):  # Differentiating a checkpointed block runs it again.
+            with unnoticed(forward.model):  # Differentiating a checkpointed block would update it again.
                 factors = _factors(forward, likelihood, class_dim, generator)
             for key, term in factors.items():
                 sums[key] = sums[key] + term if key in sums else term

@@ -54,7 +54,7 @@ def directions(
             f"exact, and the limit is {MAX_EXACT_PASSES}. Use the trace or the dropout penalty with probes=1."
         )
     for column in distribution.columns():
-        # Squaring removes these signs, unless batch statistics mix the samples. Then they cancel cross terms.
+        # Where samples' gradients are summed before squaring, random signs cancel the cross terms on average.
         signs = random_signs((len(outputs), *[1] * (outputs.ndim - 1)), outputs, generator)
         yield forward.without_padding(column * signs)
 

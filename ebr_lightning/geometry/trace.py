@@ -35,7 +35,7 @@ def fisher_trace_penalty(
         generator: The source of the probes. By default the global one.
     """
     forward = pass_of(model, inputs)
-    # Differentiating a checkpointed block runs it again.
+    # Differentiating a checkpointed block runs it again, which must not update its statistics.
     with own_arithmetic(forward.device), unnoticed(forward.model):
         outputs = forward.outputs(likelihood, class_dim)
         # Cutting a convolution's patches, and differentiating that, would double the time of the whole step.

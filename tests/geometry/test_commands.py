@@ -25,22 +25,41 @@ def test_averaging_weights_is_averaging_predictions_only_if_the_model_is_flat(mo
 
 
 def run(command, folder, monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["", "--output", str(folder), *arguments])
+    monkeypatch.setattr(sys, "argv", ["", "--out", str(folder), *arguments])
     command.main()
     with next(folder.glob("*.csv")).open() as file:
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize(("command", "rows"), [(dropout_rates, 10), (dropout_noisy, 5)])
-def test_an_experiment_writes_its_table_and_plot(command, rows, tmp_path, monkeypatch):
-    images, labels = torch.randn(30, 2, 2), torch.arange(30) % 10
+@pytest.fixture
+def easy_images(monkeypatch):
+    """Each class lights a pixel of its own, so a network that trains at all learns them."""
+    labels = torch.arange(500) % 10
+    images = 10 * torch.eye(10)[labels].view(-1, 2, 5)
     monkeypatch.setattr(dropout_runs, "load_idx_folder", lambda _: Splits(images, labels, images, labels))
-    monkeypatch.setattr(dropout_noisy, "TRAINING", 20)
-    monkeypatch.setattr(dropout_noisy, "HELD_OUT", 10)
-    table = run(command, tmp_path, monkeypatch, "--seeds", "1", "--epochs", "1")
-    assert len(table) == rows
-    assert all(0 <= float(row["test accuracy"]) <= 1 for row in table)
+
+
+@pytest.mark.usefixtures("easy_images")
+def test_the_rates_experiment_trains_and_measures_both_modes(tmp_path, monkeypatch):
+    monkeypatch.setattr(dropout_rates, "RATES", [0.0, 0.9])
+    without, heavy = run(dropout_rates, tmp_path, monkeypatch, "--seeds", "1", "--epochs", "2")
+    assert float(without["test accuracy"]) == 1
+    assert without["dropout left on"] == without["eval mode"]
+    assert float(heavy["dropout left on"]) > 2 * float(heavy["eval mode"])
     assert next(tmp_path.glob("*.png")).stat().st_size > 1000
+
+
+@pytest.mark.usefixtures("easy_images")
+def test_the_noisy_experiment_applies_each_method_at_its_best_setting(tmp_path, monkeypatch):
+    monkeypatch.setattr(dropout_noisy, "TRAINING", 400)
+    monkeypatch.setattr(dropout_noisy, "HELD_OUT", 100)
+    table = run(dropout_noisy, tmp_path, monkeypatch, "--seeds", "1", "--epochs", "1")
+    for row in table:
+        tried = dict(map(float, each.split(":")) for each in row["held-out accuracy by setting"].split(";"))
+        assert tried[float(row["setting"])] == max(tried.values())
+    # 40% of the training labels are wrong, and no test label is.
+    assert float(table[0]["fit to training labels"]) < 0.65 < float(table[0]["test accuracy"])
+    assert len({(row["Fisher norm"], row["curvature"]) for row in table}) == len(dropout_noisy.ARMS)
 
 
 def test_the_cost_benchmark_times_steps_that_really_have_each_penalty():
