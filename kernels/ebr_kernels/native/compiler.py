@@ -10,11 +10,16 @@ from types import FunctionType
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
 from ebr_kernels.native import loops, strips
 from ebr_kernels.native.intrinsics import emitted
 from ebr_kernels.native.records import Variant
 from ebr_kernels.native.vectors import FEATURES, TRIPLE
+
+# No writable folder, a damaged file, or a Numba whose cache works otherwise.
+_UNUSABLE_CACHE = RuntimeError, OSError, EOFError, pickle.UnpicklingError, AttributeError
 
 
 @functools.cache
@@ -36,13 +41,21 @@ def _compile(function: Callable[..., None], name: str, **names: object) -> Any:
     copy = FunctionType(function.__code__, {**function.__globals__, **names})
     copy.__qualname__ = f"{name}_{_fingerprint()}"
     parameters = inspect.signature(function).parameters.values()
-    signature = numba.void(
-        *(numba.float64 if each.annotation is float else numba.int64 for each in parameters)
-    )
+    arguments = [numba.float64 if each.annotation is float else numba.int64 for each in parameters]
+    result = CFunc(copy, (arguments, numba.void), {}, {"error_model": "numpy"})
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(copy)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # no writable folder, or a damaged file
-        return numba.cfunc(signature, error_model="numpy")(copy)
+        result._cache = _QuickCache(copy)
+        result.compile()
+    except _UNUSABLE_CACHE:
+        return numba.cfunc(numba.void(*arguments), error_model="numpy")(copy)
+    return result
+
+
+class _QuickCache(FunctionCache):
+    """Loads without first importing Numba's support for NumPy, which would double the time, and is unused."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        return self._load_overload(signature, context)
 
 
 @functools.cache
