@@ -42,7 +42,9 @@ def test_the_reference_lists_every_public_name(package):
 
 
 @pytest.mark.parametrize(
-    "path", [path for path in (ROOT / "ebr_lightning").rglob("*.py") if ">>> " in path.read_text("utf-8")], ids=lambda path: str(path.relative_to(ROOT))
+    "path",
+    [path for path in (ROOT / "ebr_lightning").rglob("*.py") if ">>> " in path.read_text("utf-8")],
+    ids=lambda path: str(path.relative_to(ROOT)),
 )
 def test_docstring_examples_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -54,7 +54,7 @@ class Step:
         self.model, self.x = nn.Sequential(*layers, nn.Linear(width, 1)), torch.randn(rows, width)
         for layer in layers[::2]:
             nn.init.kaiming_normal_(layer.weight)
-        self.regularizer = backend and EvidenceRegularizer(self.model, backend=backend)
+        self.regularizer = backend and EvidenceRegularizer(self.model, strength=0.1, backend=backend)
 
     def loss(self) -> Tensor:
         loss = self.model(self.x).mean()

@@ -160,12 +160,13 @@ def measure(case: Case, device: torch.device, budget: float) -> dict[str, object
     else:
         extra = added(times, "bare")
         headline = {"ours / bare": round(extra["ours"] / bare, 2)}
+    best = min(extra["eager"], extra["compiled"])  # below 0 if it brings a faster activation
     return {
         "case": case.name,
         "MB": round(size / 2**20, 1),
         "bare ms": round(bare * 1e3, 4),
         **{f"{name} +ms": round(time * 1e3, 4) for name, time in extra.items()},
-        "ours / best peer": round(extra["ours"] / min(extra["eager"], extra["compiled"]), 2),
+        "ours / best peer": round(extra["ours"] / best, 2) if best > 0 else "",
         **headline,
     }
 
