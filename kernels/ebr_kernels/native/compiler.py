@@ -41,8 +41,8 @@ def _compile(function: Callable[..., None], name: str, **names: object) -> Any:
     copy = FunctionType(function.__code__, {**function.__globals__, **names})
     copy.__qualname__ = f"{name}_{_fingerprint()}"
     parameters = inspect.signature(function).parameters.values()
-    arguments = [numba.float64 if each.annotation is float else numba.int64 for each in parameters]
-    result = CFunc(copy, (arguments, numba.void), {}, {"error_model": "numpy"})
+    arguments = tuple(numba.float64 if each.annotation is float else numba.int64 for each in parameters)
+    result: Any = CFunc(copy, (arguments, numba.void), {}, {"error_model": "numpy"})
     try:
         result._cache = _QuickCache(copy)
         result.compile()
