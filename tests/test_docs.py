@@ -34,11 +34,12 @@ def test_links_and_commands_exist(page):
         assert importlib.util.find_spec(module), module
 
 
-@pytest.mark.parametrize("package", ["", ".metrics", ".metrics.functional", ".geometry"])
-def test_the_reference_lists_every_public_name(package):
-    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
-    names = importlib.import_module(f"ebr_lightning{package}").__all__
-    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+@pytest.mark.parametrize(
+    "module", re.findall(r"automodule:: (\S+)", (ROOT / "docs/reference.md").read_text("utf-8"))
+)
+def test_every_public_name_has_a_docstring_for_the_reference(module):
+    module = importlib.import_module(module)
+    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
 
 
 @pytest.mark.parametrize(

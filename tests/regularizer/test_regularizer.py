@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from benchmarks.harness.timing import replayable
 from ebr_lightning import EvidenceRegularizer, paused
-from tests.tracing.harness import Model, check, gradients, linears, overwritten_later
 from tests.reference import DEVICE, assert_near
+from tests.tracing.harness import Model, check, gradients, linears, overwritten_later
 from tests.trainer.harness import SETTINGS
 
 

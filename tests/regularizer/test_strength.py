@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from ebr_lightning import EvidenceRegularizer
 from ebr_lightning.options import default_strength
 from ebr_lightning.regularizer.strength import GAIN
-from tests.tracing.harness import gradients
 from tests.reference import assert_near, reference_penalty
+from tests.tracing.harness import gradients
 from tests.trainer.harness import Net, assert_same_weights, loader, trained
 
 DEFAULTS = {"strength": None, "threshold_fraction": 0.2}

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EvidenceRegularizer, register_activation
-from tests.tracing.harness import Model, gradients, linears
 from tests.reference import assert_near
+from tests.tracing.harness import Model, gradients, linears
 from tests.trainer.harness import SETTINGS, by_hand
 
 NAMES = "relu relu6 leaky_relu elu selu celu gelu silu mish hardswish softplus"

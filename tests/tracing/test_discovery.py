@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from ebr_lightning import EvidenceRegularizer, register_activation
-from tests.tracing.harness import Model, check, gradients, linears, overwritten_later
 from tests.reference import assert_near
+from tests.tracing.harness import Model, check, gradients, linears, overwritten_later
 from tests.trainer.harness import SETTINGS
 
 ACTIVATIONS = [

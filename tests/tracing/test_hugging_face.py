@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 from ebr_lightning import EvidenceRegularizer
-from tests.tracing.harness import gradients
 from tests.reference import assert_near
+from tests.tracing.harness import gradients
 from tests.trainer.harness import SETTINGS, by_hand, treat_layers_as_large
 
 MASK = torch.arange(6) < torch.tensor([[6], [4], [2], [5]])

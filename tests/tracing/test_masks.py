@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from ebr_lightning import EBRCallback, EvidenceRegularizer, diagnose
-from tests.tracing.harness import gradients
 from tests.reference import assert_near
+from tests.tracing.harness import gradients
 from tests.trainer.harness import SETTINGS, Net, assert_same_weights, by_hand, make_trainer
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EvidenceRegularizer, diagnose
-from tests.tracing.harness import gradients
 from tests.reference import assert_near
+from tests.tracing.harness import gradients
 from tests.trainer.harness import SETTINGS, by_hand
 
 SIZE = 6  # of the batch, the sequence and the width alike, so that no shape gives an axis away

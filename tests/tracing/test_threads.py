@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.overrides import _get_current_function_mode_stack
+from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EBRCallback, EvidenceRegularizer, HealthMonitor, paused
-from tests.tracing.harness import gradients
 from tests.reference import assert_near
+from tests.tracing.harness import gradients
 from tests.trainer.harness import (
     SETTINGS,
     Net,
@@ -153,3 +154,18 @@ def test_ctrl_c_at_any_moment_of_a_plain_step():
             assert_near(step(), expected)
             assert not _get_current_function_mode_stack(), at
     assert_untouched(model)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_backward_on_another_thread_as_cuda_runs_it(use_reentrant, size):
+    class Checkpointed(Net):
+        def run_block(self, block, x):
+            return checkpoint(block, x.requires_grad_(), use_reentrant=use_reentrant)
+
+    model, reference = Checkpointed(), Net(hand_written=True)
+    expected, batch = gradients(reference, reference.loss(BATCH)), [each.clone() for each in BATCH]
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer, ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            assert_near(
+                pool.submit(gradients, model, model.loss(batch) + regularizer.penalty()).result(), expected
+            )
