@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
+from ebr_lightning._core.batches import check_has_forward, default_inputs, default_targets, run_on
 from ebr_lightning._core.checks import check_format_version, check_number
 from ebr_lightning.centering.learned import Writes, note_writes
 from ebr_lightning.centering.limit import STEP_LIMIT, StepLimit, check_steps_the_model
@@ -81,7 +81,14 @@ class CenteringCallback(Callback):
             if self.forward is None:
                 check_has_forward(pl_module, "give CenteringCallback `forward=lambda module, batch: ...`")
             forward = self.forward or _default_forward
-            center(pl_module, lambda: forward(pl_module, batch), self.layers, True, self._noted)
+            center(
+                pl_module,
+                lambda: forward(pl_module, batch),
+                self.layers,
+                True,
+                self._noted,
+                default_targets(batch),
+            )
         self._centered, self._noted = True, {}
         setattr(pl_module, _CENTERED, True)
 

@@ -1,8 +1,8 @@
 """Tells weights that have learned something from weights that an initialiser drew.
 
-The loss cannot tell, as it says nothing under a fresh head or on a new task. The weights can: an initialiser
-draws neurons independently, and leaves biases equal or as the layer's constructor drew them. Training and
-loading break these patterns. Where a pattern is unfamiliar, the layer counts as learned.
+A good fit shows it, but there is none under a fresh head or on a new task. The weights show it too: an
+initialiser draws neurons independently, and leaves biases equal or as the layer's constructor drew them.
+Training and loading break these patterns. Where a pattern is unfamiliar, the layer counts as learned.
 """
 
 import math
@@ -19,7 +19,7 @@ from ebr_lightning.centering.limit import HyperplaneLayer
 
 # A pattern counts when an initialiser would give it less often than this.
 _CHANCE = 1e-6
-# The same for biases that were written to, where the doubt lies on the other side.
+# The same for biases that were written to, which must match more closely to count as new.
 _CHANCE_IF_WRITTEN = 1e-3
 # A corner of a large layer says as much as all of it.
 _MAX_NEURONS, _MAX_INPUTS = 256, 2048
@@ -29,6 +29,8 @@ _ENOUGH_TO_STAY_INSIDE = 256
 _ENOUGH_TO_CORRELATE = 1000
 # In the units of `_Values`, the sizes at which training leaves PyTorch's weights and biases looking alike.
 _TRAINED_SCALE = (0.5, 2.0)
+# On fewer rows, a fresh network may match its targets by luck.
+_ENOUGH_ROWS = 32
 
 
 class Writes(NamedTuple):
@@ -99,6 +101,21 @@ def count_learned(layers: Sequence[HyperplaneLayer], noted: Mapping[nn.Module, W
         return 0
     count = in_doubt(trusts_bounds=False)[-1] + 1
     return count if _size(values[count:]) >= _ENOUGH_TO_STAY_INSIDE else len(layers)
+
+
+def predicts(outputs: object, targets: object) -> bool:
+    """Whether the outputs are far better than the best constant, as no fresh network's are."""
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor) and outputs.ndim and targets.ndim):
+        return False
+    outputs, targets = outputs.float(), targets.to(outputs.device)
+    if targets.numel() == outputs.numel() and len(targets) >= _ENOUGH_ROWS:
+        values = targets.float().reshape(len(targets), -1)
+        return bool(F.mse_loss(outputs.reshape(values.shape), values) < values.var(0).mean() / 2)
+    if targets.is_floating_point() or targets.shape != outputs.shape[:-1] or targets.numel() < _ENOUGH_ROWS:
+        return False
+    most_common = targets.unique(return_counts=True)[1].max()
+    errors, constant_errors = (outputs.argmax(-1) != targets).sum(), targets.numel() - most_common
+    return bool(constant_errors >= _ENOUGH_ROWS // 2 and errors < constant_errors / 4)
 
 
 def _show_training(layers: Sequence[_Values]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ebr_lightning.centering.learned import Writes, count_learned
+from ebr_lightning.centering.learned import Writes, count_learned, predicts
 from ebr_lightning.centering.limit import HyperplaneLayer
 from ebr_lightning.tracing import Layers, Listener, Plan, Tracer, Verdict
 from ebr_lightning.tracing.plan import NOT_LAYERS
@@ -22,7 +22,11 @@ class _Survey(Listener):
 
 
 def find_sites(
-    model: nn.Module, run: Callable[[], object], layers: Layers | None, noted: Mapping[nn.Module, Writes]
+    model: nn.Module,
+    run: Callable[[], object],
+    layers: Layers | None,
+    noted: Mapping[nn.Module, Writes],
+    targets: object,
 ) -> dict[Any, Verdict]:
     """The modules that can be centered and are new or named, each with its activation."""
     ran: dict[Any, None] = {}
@@ -31,7 +35,7 @@ def find_sites(
             if isinstance(module, HyperplaneLayer):
                 hooks.enter_context(module.register_forward_hook(lambda layer, *_: ran.setdefault(layer)))
         with Tracer(model, _Survey(), layers) as tracer, tracer.watching():
-            run()
+            outputs = run()
     sites = _possible_sites(tracer.plan())
 
     # A type or a function says which layers are meant, but not that the user will give up what they hold.
@@ -39,7 +43,9 @@ def find_sites(
     named = {tap for name in names for tap in matching(name, tracer.taps, "layers")}
     unnamed = [module for module, each in sites.items() if named.isdisjoint((each.source, each.site.host))]
     trainable = [layer for layer in ran if _is_trained(layer.weight)]
-    learned = set(trainable[: count_learned(trainable, noted)] if unnamed else ())
+    learned = trainable
+    if unnamed and not predicts(outputs, targets):
+        learned = trainable[: count_learned(trainable, noted)]
     if kept := [sites.pop(module).name for module in unnamed if module in learned]:
         warnings.warn(
             "The model does not look freshly initialised, so these layers keep their weights: "

@@ -34,6 +34,8 @@ def center_hyperplanes(
     forward: Tensor | Callable[[], object],
     layers: Layers | None = None,
     sync_ranks: bool = True,
+    *,
+    targets: Tensor | None = None,
 ) -> list[str]:
     """Re-initialises each new hidden layer so that its neurons cut one batch in different directions.
 
@@ -52,6 +54,8 @@ def center_hyperplanes(
         layers: Names, globs, module types or a function of `(name, module)`. The default is all. A layer
             that a name or a glob picks is centered even if it has learned something.
         sync_ranks: In a distributed run, all ranks must call this, and all get rank 0's parameters.
+        targets: The batch's labels or values. A model that predicts them has learned, whatever its weights
+            look like. In a small network they can be the only sign of that.
 
     Returns:
         The names of the layers that were moved.
@@ -64,7 +68,7 @@ def center_hyperplanes(
             "forward must be a tensor or a function such as `lambda: model(**batch)`, "
             f"not a {type(run).__name__}."
         )
-    return center(model, run, layers, sync_ranks, {})
+    return center(model, run, layers, sync_ranks, {}, targets)
 
 
 def center(
@@ -73,11 +77,12 @@ def center(
     layers: Layers | None,
     sync_ranks: bool,
     noted: Mapping[nn.Module, Writes],
+    targets: object,
 ) -> list[str]:
     """`center_hyperplanes`, for a caller that ran `note_writes` earlier."""
     with torch.no_grad():
         with isolated(model, rewrites_weights=True):
-            sites = find_sites(model, run, layers, noted)
+            sites = find_sites(model, run, layers, noted, targets)
         moved = [parameter for module in sites for parameter in module.parameters()]
         with (
             isolated(model, rewrites_weights=True),

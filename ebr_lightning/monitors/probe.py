@@ -15,7 +15,7 @@ from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.sample import sample_of
 from ebr_lightning.monitors.totals import Seen, Totals
 from ebr_lightning.tracing import Layers, Listener, Masks, Site, Tap, Tracer, Verdict, Watcher
-from ebr_lightning.tracing.masks import mask_for, mask_obstacles, mask_of, rows_of
+from ebr_lightning.tracing.masks import UNMASKED, mask_for, mask_obstacles, mask_of, rows_of
 from ebr_lightning.tracing.plan import FEEDS_FROZEN, GATE, NOT_LAYERS, OUTPUT
 from ebr_lightning.tracing.watcher import Activate
 
@@ -74,7 +74,7 @@ class Probe(Listener):
         if not (source is None or source.selected or site.host.selected) or not z.numel():
             return activate(z), None
         must_wait = source is None and self.tracer.masks_differ
-        mask = mask_for(source, site.host)
+        mask = mask_for(source, site)
         before = z.detach().clone() if must_wait else self._see(site, z, mask, is_input=True)
         y = output = activate(z)
         if site.kind.name == "topk":
@@ -104,7 +104,7 @@ class Probe(Listener):
         obstacles = mask_obstacles(calls)
         for (verdict, call), obstacle in zip(calls, obstacles, strict=True):
             site, (must_wait, before, after) = verdict.site, call.kept
-            if obstacle is not None:
+            if obstacle not in (None, UNMASKED):
                 self._unseen[verdict.name] = obstacle
                 continue
             if must_wait:

@@ -1,13 +1,13 @@
 """Which of a plan's calls are penalized for one loss. Steps that run alike share the answer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ebr_kernels import Backend, Part, Pool, backend_name
 from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Row, Table
 from ebr_lightning.tracing import Call, Plan, Tap, Verdict
-from ebr_lightning.tracing.masks import mask_obstacles
+from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles
 from ebr_lightning.tracing.plan import FEEDS_FROZEN, OUTPUT
 
 
@@ -26,15 +26,18 @@ class Choice(NamedTuple):
     layers: tuple[Layer, ...]
     waiting: tuple[int, ...]
     """The positions of the calls that the loss does not reach."""
-    last: tuple[tuple[Pick, frozenset[str]], ...]
-    """The picks that no other one follows, each with the labels of the layers that lead up to it."""
+    later: Mapping[Layer, frozenset[Layer]]
+    """For each layer, those that are computed from its last call."""
+    depths: Mapping[Layer, int]
+    """For each layer, the most penalized calls on any path through it."""
     rows: tuple[Row, ...]
 
     def pool(self, layers: Sequence[Layer], factors: Sequence[float]) -> Pool:
         """What the kernels take. `layers` include `self.layers`, and `factors` scale their strengths."""
         columns = {layer: at for at, layer in enumerate(layers)}
         parts = []
-        for _, (_, (_, kind, axes, _), *_), layer, is_sums in self.picks:
+        for _, verdict, layer, is_sums in self.picks:
+            kind, axes = verdict.site.kind, verdict.site.axes
             neuron_dim = axes[0] if len(axes) == 1 else -1
             parts.append(Part(columns[layer], neuron_dim, None if is_sums else kind.squash))  # type: ignore[arg-type]
         rules = [
@@ -66,12 +69,13 @@ def choose(
     reasons.update(zip(wanted, mask_obstacles([(verdicts[at], calls[at]) for at in wanted]), strict=True))
     picks, rows = [], []
     for at, verdict in verdicts.items():
-        call, skipped, axes = calls[at], reasons[at], verdict.site.axes
+        call, axes = calls[at], verdict.site.axes
+        skipped, note = (None, UNMASKED) if reasons[at] is UNMASKED else (reasons[at], None)
         layer = table.layer(verdict, skipped is None)
         has_axes = call.shape and not isinstance(axes, str)
         shown_axes = ", ".join(str(len(call.shape) + axis) for axis in axes) if has_axes else ""  # type: ignore[operator]
         rows.append(
-            Row(layer, shown_axes, "" if skipped else backend_name(backend, call.kept.tensor), skipped)
+            Row(layer, shown_axes, "" if skipped else backend_name(backend, call.kept.tensor), skipped, note)
         )
         if skipped is None:
             picks.append(Pick(at, verdict, layer, call.kept.is_sums))
@@ -80,7 +84,7 @@ def choose(
         tuple(picks),
         tuple(dict.fromkeys(pick.layer for pick in picks)),
         tuple(at for at, call in enumerate(calls) if call.index not in reached),
-        _last_picks(plan, {calls[pick.position].index: pick for pick in picks}),
+        *_order(plan, {calls[pick.position].index: pick.layer for pick in picks}),
         tuple(rows),
     )
 
@@ -95,15 +99,24 @@ def _why_skipped(verdict: Verdict, call: Call, is_reached: bool) -> str | None:
     return verdict.reason if is_reached else UNREACHED
 
 
-def _last_picks(plan: Plan, picks: dict[int, Pick]) -> tuple[tuple[Pick, frozenset[str]], ...]:
-    """`picks` are by the index of their entry."""
-    leads_to: dict[int, frozenset[int]] = defaultdict(frozenset)
-    fed_by: dict[int, set[str]] = defaultdict(set)
+def _order(plan: Plan, layers: dict[int, Layer]) -> tuple[dict[Layer, frozenset[Layer]], dict[Layer, int]]:
+    """`Choice.later` and `Choice.depths`. `layers` are by the index of each call's entry."""
+    following: dict[int, frozenset[Layer]] = defaultdict(frozenset)
+    calls_after: Counter[int] = Counter()
+    later: dict[Layer, frozenset[Layer]] = {}
     for at in reversed(range(len(plan.entries))):
-        if at in picks:
-            leads_to[at] = leads_to[at] or frozenset([at])
-            for last in leads_to[at]:
-                fed_by[last].add(picks[at].layer.label)
+        own = following.pop(at, frozenset())
+        if at in layers:
+            later.setdefault(layers[at], own)
+            own |= {layers[at]}
         for parent in plan.differentiable_parents(at):
-            leads_to[parent] |= leads_to[at]
-    return tuple((picks[last], frozenset(labels)) for last, labels in fed_by.items())
+            following[parent] = following[parent] | own if following[parent] else own
+            calls_after[parent] = max(calls_after[parent], calls_after[at] + (at in layers))
+    calls_up_to: list[int] = []
+    depths: Counter[Layer] = Counter()
+    for at in range(len(plan.entries)):
+        before = max((calls_up_to[parent] for parent in plan.differentiable_parents(at)), default=0)
+        calls_up_to.append(before + (at in layers))
+        if at in layers:
+            depths[layers[at]] = max(depths[layers[at]], calls_up_to[at] + calls_after[at])
+    return later, depths

@@ -1,6 +1,5 @@
 """From a model's tape to its penalty. The regularizer and the callback each drive one of these."""
 
-import functools
 import statistics
 import warnings
 from collections.abc import Collection, Mapping
@@ -16,8 +15,8 @@ from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.choice import Choice, choose
 from ebr_lightning.regularizer.ranks import AllReduce, RankSum
-from ebr_lightning.regularizer.recorder import Recorder
-from ebr_lightning.regularizer.strength import LastLayer, TaskScale
+from ebr_lightning.regularizer.recorder import Recorder, on_gradient
+from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import UNREACHED, UNSELECTED, Layer, Table
 from ebr_lightning.tracing import Call, Plan, Tap, Tracer
 from ebr_lightning.tracing.masks import mask_of, rows_of
@@ -39,6 +38,7 @@ class _Weighted(NamedTuple):
     factor: float
     """On the whole pool, so that it need not be built again while all layers' factors move together."""
     shares: tuple[float, ...]
+    """Each layer's factor as a share of that one. The pool has them built in."""
     mean_strength: float
 
 
@@ -237,7 +237,7 @@ class Engine:
         end = _ALL if loss is None else _entry_of(watcher.tag_of(loss))
         plan, calls = tracer.plan(ignored), watcher.tape.calls
         self.missed = plan.missed
-        # Shapes matter only to whether a mask fits.
+        # The plan ignores the batch size. A choice does too, unless it has to judge whether a mask fits.
         key: tuple = (
             plan,
             end,
@@ -280,7 +280,10 @@ class Engine:
         return tensors, masks
 
     def _weighted(self, choice: Choice, layers: tuple[Layer, ...], earlier: _Weighted | None) -> _Weighted:
-        factors = {layer: self._task.factor(layer.label) if layer.follows_task else 1.0 for layer in layers}
+        factors = {
+            layer: self._task.factor(layer, choice.depths[layer]) if layer.follows_task else 1.0
+            for layer in layers
+        }
         largest = max(factors.values(), default=0.0)
         shares = tuple(factor / largest if largest else 1.0 for factor in factors.values())
         pool = earlier.pool if earlier and earlier.shares == shares else choice.pool(layers, shares)
@@ -288,12 +291,10 @@ class Engine:
         return _Weighted(self._task.revision, pool, largest, shares, statistics.fmean(strengths or [0]))
 
     def _measure(self, penalty: Tensor, choice: Choice, calls: list[Call]) -> None:
-        on_gradient = functools.partial(self.recorder.on_gradient, self.tracer.watcher.tape)
-        last_layers = [
-            LastLayer(functools.partial(on_gradient, calls[pick.position]), pick.layer.width, fed_by)
-            for pick, fed_by in choice.last
-        ]
-        self._task.measure(penalty, last_layers)
+        measurement, nodes = self._task.measure(penalty, choice.later), self.tracer.watcher.tape.nodes()
+        for position, _, layer, _ in choice.picks:
+            call = calls[position]
+            on_gradient(call.kept, nodes.get(call.index), measurement.listener(layer, position))
         self._place_gauge(penalty.device)
 
     def _place_gauge(self, device: torch.device) -> None:

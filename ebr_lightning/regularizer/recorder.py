@@ -24,10 +24,20 @@ from ebr_lightning._core.private import (
     version_of,
 )
 from ebr_lightning.regularizer.reentrant import Deferred, Replay
-from ebr_lightning.tracing import Call, Kind, Listener, Site, Tap, Tape, Watcher
+from ebr_lightning.tracing import Kind, Listener, Site, Tap, Tape, Watcher
 from ebr_lightning.tracing.masks import mask_for, rows_of
 from ebr_lightning.tracing.operations import tensors_in
 from ebr_lightning.tracing.watcher import Activate, Keep, new_record
+
+
+class Guard(NamedTuple):
+    """Tells whether pre-activations were overwritten after their activation ran."""
+
+    counter: Tensor
+    """Shares their version counter."""
+    version: int
+    copied_at: object = None
+    """Their place, if they were copied because it was not known yet that this is needless."""
 
 
 class Kept(NamedTuple):
@@ -36,8 +46,7 @@ class Kept(NamedTuple):
     tensor: Tensor
     is_sums: bool
     """Whether `tensor` is the evidence, summed already, and not the pre-activations."""
-    guard: tuple[Tensor, int, object] | None = None
-    """The pre-activations' version counter, its reading, and their place if they were copied."""
+    guard: Guard | None = None
     was_freed: list[bool] | None = None
     """On a pass's first call: gains an item if a backward pass frees its graph."""
     deferred: Deferred | None = None
@@ -75,7 +84,7 @@ class Recorder(Listener):
         is_wanted = source is None or source.selected or host.selected
         if not torch.is_grad_enabled():
             with DisableTorchFunction():
-                deferred = self._replay.defer(watcher, site, mask_for(source, host))
+                deferred = self._replay.defer(watcher, site, mask_for(source, site))
                 kept = Kept(deferred.sums(z), True, deferred=deferred) if is_wanted else None
             return activate(z), kept
         if not (is_wanted and z.requires_grad):
@@ -84,7 +93,7 @@ class Recorder(Listener):
         was_freed = self._mark_pass(watcher.tape, place, z)
         # With a mask for each block, only the plan can say whose mask applies where several layers meet.
         if worth_fusing(z) and (source is not None or not host.tracer.masks_differ):
-            y, sums, guard = self._large(watcher, site, place, mask_for(source, host), z, activate)
+            y, sums, guard = self._large(watcher, site, place, mask_for(source, site), z, activate)
             if sums is not None:
                 return y, Kept(sums, True, guard, was_freed)
             place_if_small = None
@@ -94,7 +103,7 @@ class Recorder(Listener):
         return activate(z), Kept(tensor, False, guard, was_freed, None, place_if_small)
 
     def shortcut(self, kept: Kept | None) -> Keep | None:
-        is_learning = kept is not None and kept.guard is not None and kept.guard[2] is not None
+        is_learning = kept is not None and kept.guard is not None and kept.guard.copied_at is not None
         if kept is None or kept.small_place is None or is_learning:
             return None
         place, is_copied = kept.small_place, kept.guard is None
@@ -102,7 +111,9 @@ class Recorder(Listener):
 
         def keep(tape: Tape, z: Tensor) -> Kept:
             was_freed = self._mark_pass(tape, place, z) if may_begin_pass else None
-            tensor, guard = (z.clone(), None) if is_copied else (z, (z, version_of(z), None))
+            tensor, guard = (
+                (z.clone(), None) if is_copied else (z, new_record(Guard, (z, version_of(z), None)))
+            )
             return new_record(Kept, (tensor, False, guard, was_freed, None, None, None))
 
         return keep
@@ -149,16 +160,6 @@ class Recorder(Listener):
                     "earlier ones. Make that operation out of place."
                 )
         return kept.tensor
-
-    def on_gradient(self, tape: Tape, call: Call, listener: Callable[[Tensor], None]) -> None:
-        """In backward, `listener` gets the summed magnitudes of the gradient of this call's output."""
-        if call.kept.deferred is not None:
-            call.kept.deferred.listeners.append(listener)
-        elif call.kept.gauge is not None:
-            gauge, slot = call.kept.gauge
-            gauge.register_hook(lambda totals: listener(totals[slot].clone()))
-        else:
-            _on_gradient(tape.node_at(call.index), listener)
 
     def drop_freed_passes(self, tape: Tape) -> None:
         """A pass that went to backward without a penalty must neither pile up nor join the next one."""
@@ -230,10 +231,21 @@ class Recorder(Listener):
         if kind.in_place:
             return z.clone(), None
         if not self._is_overwritten.get(place, True):
-            return z, (z, version_of(z), None)
+            return z, Guard(z, version_of(z))
         counter = z.detach()
         counter.data = z.new_empty(0)  # keeps the version counter, and lets the memory go
-        return z.clone(), (counter, version_of(counter), place)
+        return z.clone(), Guard(counter, version_of(counter), place)
+
+
+def on_gradient(kept: Kept, node: object, listener: Callable[[Tensor], None]) -> None:
+    """In backward, `listener` gets the summed magnitudes of the gradient of a call's output, `node`'s."""
+    if kept.deferred is not None:
+        kept.deferred.listeners.append(listener)
+    elif kept.gauge is not None:
+        gauge, slot = kept.gauge
+        gauge.register_hook(lambda totals: listener(totals[slot].clone()))
+    else:
+        _on_gradient(node, listener)
 
 
 def _on_gradient(node: object, listener: Callable[[Tensor], None]) -> None:

@@ -21,7 +21,7 @@ class Deferred(NamedTuple):
     mask: Tensor | None
     backend: Backend
     listeners: list
-    """See `Recorder.on_gradient`."""
+    """See `recorder.on_gradient`."""
 
     def sums(self, z: Tensor) -> Tensor:
         assert not isinstance(self.site.axes, str)

@@ -31,8 +31,7 @@ class EvidenceRegularizer:
     ) -> None:
         self._model = model
         self._engine = Engine(model, combined(options, keywords), scoped=False)
-        self._last_step = -1
-        self._steps_repeat: bool | None = None
+        self._next_step = 0
         self.__enter__()
 
     def __enter__(self) -> Self:
@@ -101,20 +100,20 @@ class EvidenceRegularizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data. It holds what the default strength has learned of the task, so store it to resume."""
-        return self._engine.state_dict()
+        return self._engine.state_dict() | {"next_step": self._next_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._engine.load_state_dict(state)
+        self._next_step = state.get("next_step", 0)
 
     def _advance(self, step: int | None) -> bool:
         """Returns whether this step is penalized, and has the next passes watched only if theirs may be."""
         recorder, every = self._engine.recorder, self._engine.options.every_n_steps
-        # Under gradient accumulation the next call may bring the same step again.
-        may_repeat = step is not None and (self._last_step in (-1, step) or self._steps_repeat)
-        self._steps_repeat = self._steps_repeat or step == self._last_step
-        step = self._last_step = self._last_step + 1 if step is None else step
+        is_counted, step = step is None, self._next_step if step is None else step
+        self._next_step = step + 1
         was_watched, is_due = recorder.is_due, step % every == 0
-        recorder.is_due = (step + 1) % every == 0 or bool(is_due and may_repeat)
+        # Under gradient accumulation, the caller's next step may be this one again.
+        recorder.is_due = self._next_step % every == 0 or (is_due and not is_counted)
         # Off the model, the taps cost nothing. They stay for this step's backward pass if it is penalized.
         if recorder.is_due and not was_watched and self._is_attached:
             self._engine.attach()

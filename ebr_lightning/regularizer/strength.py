@@ -1,20 +1,21 @@
 """Makes the default strength follow the task, so that the size of the loss does not matter.
 
 The value of a loss says little, as it may hold a constant or cross zero. Its gradient does not have that
-problem, so that is what is measured: where it enters the last penalized layers, and so before any penalty
-has been added to it.
+problem, so that is what is measured: where it enters the last penalized layers that it reaches, and so before
+any penalty has been added to it.
 """
 
-import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ebr_lightning._core.ranks import gathered
+from ebr_lightning.regularizer.table import Layer
 
 # Makes the factor about 1 for cross-entropy, early in training.
 GAIN = 2.0
@@ -29,14 +30,21 @@ _FIRST_STEPS, _INTERVAL = 16, 13
 _MAX_CHANGE = 4.0
 
 
-class LastLayer(NamedTuple):
-    """A penalized call that no other one follows."""
+# With fewer layers than this, a network of bounded units seldom dies. It fits a smooth function best with
+# some hyperplanes outside its data, and a loss such as L1 has a gradient that never falls. So it gets less.
+_DEEP = 5
+# Its factor also stops rising after so many steps: a likelihood's gradient grows as the fit gets precise.
+_EARLY_STEPS = 200
 
-    on_gradient: Callable[[Callable[[Tensor], None]], None]
-    """Arranges for its argument to be called with the summed magnitudes of the output's gradient."""
-    width: int
-    fed_by: Iterable[str]
-    """The layers that it is computed from, and its own."""
+Listener = Callable[[Tensor], None]
+
+
+class _Size(NamedTuple):
+    """The length of the loss's gradient, summed over rows."""
+
+    smoothed: float = 0.0
+    peak: float = 0.0
+    early_peak: float = 0.0
 
 
 class TaskScale:
@@ -46,10 +54,9 @@ class TaskScale:
         self.revision = 0
         """Rises whenever the factors may have changed."""
         self._steps = 0
-        self._sizes: dict[str, tuple[float, float]] = {}
-        """The length of the loss's gradient, summed over rows: smoothed, and the peak of that."""
+        self._sizes: dict[str, _Size] = {}
         self._has_no_task = False
-        self._measurements: list[_Measurement] = []
+        self._measurements: list[Measurement] = []
         self._readings: list[dict[str, float]] | None = None
         """Of the steps since the last update. None if none of them was due."""
 
@@ -58,10 +65,14 @@ class TaskScale:
         """Whether to `update`. The same on every rank."""
         return self._readings is not None
 
-    def factor(self, layer: str) -> float:
+    def factor(self, layer: Layer, depth: int) -> float:
         """It is 0 until a gradient has been seen: too strong a first step would spoil Adam's moments."""
-        size, peak = self._sizes.get(layer, (0.0, 0.0))
-        return GAIN * size * (size / peak) ** RETREAT if size else float(self._has_no_task)
+        size, peak, early_peak = self._sizes.get(layer.label, _Size())
+        if not size:
+            return float(self._has_no_task)
+        if layer.is_bounded and depth < _DEEP:
+            return GAIN * min(size, early_peak) * (size / peak) ** RETREAT * (depth / _DEEP) ** 3
+        return GAIN * size * (size / peak) ** RETREAT
 
     def advance(self) -> bool:
         """Counts a penalty, on every rank alike. Returns whether to `measure` it."""
@@ -71,9 +82,10 @@ class TaskScale:
             self._readings = []
         return is_due
 
-    def measure(self, penalty: Tensor, last_layers: list[LastLayer]) -> None:
-        """Listens to the backward pass that `penalty` will be part of."""
-        self._measurements.append(_Measurement(penalty, last_layers))
+    def measure(self, penalty: Tensor, later: Mapping[Layer, frozenset[Layer]]) -> "Measurement":
+        """Starts to listen to the backward pass that `penalty` will be part of. See `Choice.later`."""
+        self._measurements.append(Measurement(penalty, later, self._has_no_task))
+        return self._measurements[-1]
 
     def update(self, is_synced: bool) -> None:
         """Takes in what was measured. With `is_synced`, all ranks must call this."""
@@ -86,10 +98,11 @@ class TaskScale:
             for layer, size in reading.items():
                 found[layer].append(size)
         for layer, sizes in found.items():
-            (size, peak), new = self._sizes.get(layer, (0.0, 0.0)), statistics.fmean(sizes)
+            (size, peak, early_peak), new = self._sizes.get(layer, _Size()), statistics.fmean(sizes)
             # Halfway on a logarithmic scale.
             size = size * min(max(math.sqrt(new / size), 1 / _MAX_CHANGE), _MAX_CHANGE) if size else new
-            self._sizes[layer] = size, max(size, peak)
+            is_early = self._steps <= _EARLY_STEPS or not early_peak
+            self._sizes[layer] = _Size(size, max(size, peak), max(size, peak) if is_early else early_peak)
         if readings:  # if the penalty goes to backward alone, there is nothing to be in proportion to
             self._has_no_task = not self._sizes
             self.revision += 1
@@ -97,14 +110,14 @@ class TaskScale:
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": self._steps,
-            "sizes": {layer: list(pair) for layer, pair in self._sizes.items()},
+            "sizes": {layer: list(size) for layer, size in self._sizes.items()},
             "has_no_task": self._has_no_task,
             "readings": None if self._readings is None else self._collected(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps, self._has_no_task = state["steps"], state["has_no_task"]
-        self._sizes = {layer: (size, peak) for layer, (size, peak) in state["sizes"].items()}
+        self._sizes = {layer: _Size(*size) for layer, size in state["sizes"].items()}
         self._readings, self._measurements = state["readings"], []
         self.revision += 1
 
@@ -113,28 +126,45 @@ class TaskScale:
         return [*(self._readings or ()), *(each for each in readings if each is not None)]
 
 
-class _Measurement:
+class Measurement:
     """Of one backward pass. It holds a few numbers, and no graph."""
 
-    def __init__(self, penalty: Tensor, last_layers: list[LastLayer]) -> None:
-        self._layers = [(last.width, last.fed_by) for last in last_layers]
-        self._totals: dict[int, Tensor] = {}
+    def __init__(self, penalty: Tensor, later: Mapping[Layer, frozenset[Layer]], had_no_task: bool) -> None:
+        self._later, self._had_no_task = later, had_no_task
+        self._totals: dict[tuple[Layer, int], Tensor] = {}
         self._weight: Tensor | None = None
-        for at, last in enumerate(last_layers):
-            last.on_gradient(functools.partial(self._totals.__setitem__, at))
         penalty.register_hook(self._note_weight)
 
+    def listener(self, layer: Layer, call: int) -> Listener:
+        """Takes the summed magnitudes of the gradient of one call's output."""
+        return lambda total: self._totals.__setitem__((layer, call), total)
+
     def reading(self) -> dict[str, float] | None:
-        """By layer. None if backward did not run, or overflowed."""
-        # Loss scaling and accumulation multiply the penalty's own gradient by the same number as the loss's.
-        weight = 0.0 if self._weight is None else abs(self._weight.item())
-        sizes: dict[str, float] = defaultdict(float)
-        for at, total in self._totals.items() if weight else ():
-            width, fed_by = self._layers[at]
-            size = total.item() / weight / math.sqrt(width)
-            for layer in fed_by:
-                sizes[layer] += size
-        return dict(sizes) if weight and all(map(math.isfinite, (weight, *sizes.values()))) else None
+        """By layer. Empty if no loss took part, and None if backward did not run, or overflowed."""
+        if self._weight is None:
+            return None
+        device = self._weight.device
+        weight, *totals = torch.stack(
+            [each.to(device) for each in (self._weight, *self._totals.values())]
+        ).tolist()
+        if not (weight and all(map(math.isfinite, (weight, *totals)))):
+            return None
+        own: dict[Layer, float] = defaultdict(float)
+        for (layer, _), total in zip(self._totals, totals, strict=True):
+            # Loss scaling and accumulation multiply the penalty's own gradient as they do the loss's.
+            own[layer] += total / abs(weight) / math.sqrt(layer.width)
+        reached = {layer for layer, size in own.items() if size}
+        # Later layers' penalties send a gradient too, so only a last layer's proves that there was a loss.
+        if all(self._later[layer] for layer in own) and (self._had_no_task or not reached):
+            return {}
+        last = [layer for layer in own if layer in reached and reached.isdisjoint(self._later[layer])]
+        # Each counts for the layers before it, and for any after it that the loss does not reach.
+        return {
+            layer.label: sum(
+                own[each] for each in last if each == layer or each in later or layer in self._later[each]
+            )
+            for layer, later in self._later.items()
+        }
 
     def _note_weight(self, gradient: Tensor) -> None:
         self._weight = gradient.detach().clone()

@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     rule: Rule
     follows_task: bool
     """Whether its strength is the default, which `TaskScale` multiplies."""
+    is_bounded: bool
 
     @property
     def label(self) -> str:
@@ -34,9 +35,10 @@ class Row(NamedTuple):
     axes: str
     backend: str
     skipped: str | None
+    note: str | None
 
     def cells(self) -> tuple[str, ...]:
-        name, activation, width, rule, follows_task = self.layer
+        name, activation, width, rule, follows_task, _ = self.layer
         threshold = (
             f"{rule.threshold:g} rows" if rule.threshold else f"{rule.threshold_fraction:.3g} of the rows"
         )
@@ -45,7 +47,14 @@ class Row(NamedTuple):
             if self.skipped
             else f"strength {rule.strength:.3g}{' x task' * follows_task}, threshold {threshold}"
         )
-        return name, activation, str(width or ""), self.axes, self.backend, status
+        return (
+            name,
+            activation,
+            str(width or ""),
+            self.axes,
+            self.backend,
+            f"{status}; {self.note}" if self.note else status,
+        )
 
 
 class Table:
@@ -78,7 +87,7 @@ class Table:
             if verdict.source in taps or host in taps:
                 settings = settings.overridden(changes)
         rule = settings.rule(kind.bounded, kind.radial, width or 1)
-        layer = Layer(verdict.name, kind.name, width, rule, settings.strength is None)
+        layer = Layer(verdict.name, kind.name, width, rule, settings.strength is None, kind.bounded)
         if is_penalized:
             self._penalized[layer[:2]] = layer
         return layer

@@ -111,6 +111,14 @@ def reduced(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> 
     return tuple(kept) if kept and -min(kept) <= output.ndim else MIXED
 
 
+def transformed(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
+    """A Fourier transform turns its axes into positions."""
+    given = call.kwargs.get("dim", call.args[2] if len(call.args) > 2 else None)
+    count = {"2": 2, "n": len(call.kwargs.get("s") or x.shape)}.get(call.name[-1], 1)
+    dims = range(-count, 0) if given is None else given if isinstance(given, Sequence) else [given]
+    return tuple(axis for axis in axes if axis + x.ndim not in [dim % x.ndim for dim in dims]) or MIXED
+
+
 def stacked(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) -> Axes:
     return tuple(axis - (axis <= call.dim % output.ndim - output.ndim) for axis in axes)
 
@@ -158,7 +166,7 @@ def of_product(call: Applied, weight: Tensor, output: Tensor) -> Axes:
         own = next((letters for letters, each in zip(inputs, factors, strict=False) if each is weight), "")
         return _lettered(set(own), result, output)
     if name in ("matmul", "mm", "bmm", "addmm", "baddbmm"):
-        members = [dim for dim in range(-weight.ndim, -2) if weight.shape[dim] > 1]
+        members = [dim for dim in range(-weight.ndim, -2) if weight.shape[dim] > 1 and weight.stride(dim)]
         is_right = weight is factors[-1] or factors[-1].ndim == 1
         return (*members, -1 if is_right else -2) if weight.ndim > 1 else MIXED
     if name == "tensordot" and weight is not factors[-1]:

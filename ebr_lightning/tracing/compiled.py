@@ -17,8 +17,8 @@ from ebr_lightning._core.private import DisableTorchFunction, base_of, editable_
 from ebr_lightning.tracing.axes import NO_WEIGHTS, has_strides
 from ebr_lightning.tracing.exports import AS_OUTSIDE, Export, add_exports, erase_markers
 from ebr_lightning.tracing.masks import mask_in_call
-from ebr_lightning.tracing.operations import tensors_in
-from ebr_lightning.tracing.program import Line, Reader, Replay, mark_entry, mark_exit, nodes_of
+from ebr_lightning.tracing.operations import operation_of, tensors_in
+from ebr_lightning.tracing.program import Line, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
 from ebr_lightning.tracing.tape import Call, Entry, Flow, Op, Site, Tag, Weights
 from ebr_lightning.tracing.taps import Tap, make_taps
 from ebr_lightning.tracing.watcher import Watcher, active_watchers, unwatched
@@ -33,19 +33,28 @@ def trace_module(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
     tracer, inputs = tap.tracer, tensors_in([*args, *kwargs.values()]) if shows_tensors else []
     mask = tap.own_mask if tracer.masks_differ else tracer.mask
     given = mask if tap.mask_position is None or not tracer.follows_calls else mask_in_call(tap, args, kwargs)
-    is_decoder = tap.mask_position is not None and kwargs.get("encoder_hidden_states") is not None
-    sets_mask = given is not mask or (is_decoder and tracer.follows_calls)
-    mark_entry(tap.token, given, tracer.gauge, tap.selected, sets_mask, inputs)
+    mark_entry(tap.token, given, tap.selected, given is not mask, inputs)
+    if tracer.gauge is not None:
+        mark_gauge(tracer.gauge)
     output = tap.inner(*args, **kwargs)
     mark_exit(tensors_in([output]) if shows_tensors else [])
     return output
 
 
-def trace_operation(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+def trace_operation(
+    gauge: Tensor | None, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+) -> Any:
     """What a tracer's mode does while torch.compile traces it."""
     _watch_this_graph()
+    if gauge is not None and _is_activation(function):  # the graph may hold no module
+        mark_gauge(gauge)
     name = _python_method_name(function)
     return function(*args, **kwargs) if name is None else getattr(args[0], name)(*args[1:], **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _is_activation(function: Callable[..., Any]) -> bool:
+    return operation_of(function).is_activation
 
 
 @torch.compiler.assume_constant_result
@@ -105,8 +114,8 @@ class _WatchedGraph:
         self.tokens = [at for at, each in enumerate(self._inputs) if id(each) in token_ids]
         self.parameters = [at for at, each in enumerate(examples) if isinstance(each, nn.Parameter)]
         self._fixed = sorted({*self.tokens, *self.parameters})
-        gauges = {id(examples[at].tap().tracer.gauge) for at in self.tokens} - {id(None)}
-        self._gauge = next((at for at, each in enumerate(examples) if id(each) in gauges), None)
+        gauges = {id(reader.values[node]) for node in reader.gauges.values()}
+        self._gauge = next((at for at, each in enumerate(self._inputs) if id(each) in gauges), None)
         others = sorted(set(range(len(examples))) - {*self._fixed, self._gauge})
         self.tensors = [at for at in others if isinstance(self._inputs[at], Tensor)]
         self._one_token_a_tracer = list({examples[at].tap().tracer: at for at in self.tokens}.values())

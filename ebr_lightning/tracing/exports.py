@@ -11,8 +11,18 @@ from ebr_kernels import Squash, signed_sums, worth_fusing
 from ebr_lightning._core.masks import row_mask
 from ebr_lightning._core.private import base_of
 from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED
+from ebr_lightning.tracing.masks import takes_mask
 from ebr_lightning.tracing.operations import operation_of, tensors_in
-from ebr_lightning.tracing.program import Line, Reader, Replay, mark_entry, mark_exit, nodes_of
+from ebr_lightning.tracing.program import (
+    Entered,
+    Line,
+    Reader,
+    Replay,
+    mark_entry,
+    mark_exit,
+    mark_gauge,
+    nodes_of,
+)
 from ebr_lightning.tracing.tape import Site
 from ebr_lightning.tracing.taps import Tap
 
@@ -49,21 +59,25 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
         if not example.requires_grad:
             continue
         markers = user.graph.find_nodes(op="call_function", target=mark_entry)
-        setter: Any = None if call.mask is None else reader.spans[id(call.mask)][0]
-        if id(call.mask) not in masks:
-            masks[id(call.mask)] = setter.args[1] and _hand_out(setter.args[1], reader)
+        # In a replay, a call's `mask` is the line of the module that set it.
+        setter = None if call.mask is None else reader.spans[id(call.mask)][0]
+        if setter is not None and id(call.mask) not in masks:
+            given = Entered(*setter.args).mask
+            masks[id(call.mask)] = None if given is None else _hand_out(given, reader)
         holders = [each for each in markers if _holds_mask(each, setter, reader, taps, source, site.host)]
         # Summing inside the graph saves a pass over a large tensor on a GPU, and a checkpoint's memory.
         is_costly = example.device.type != "cpu" or user.graph in reader.checkpoints
         like = torch.empty((), dtype=z.dtype, device=example.device).expand(z.shape) if is_costly else None
         with user.graph.inserting_before(user):
             if like is not None and worth_fusing(like) and holders and len(site.axes) == 1:
-                arguments = node, holders[0].args[1], z.ndim + site.axes[0], tuple(site.kind.squash)  # type: ignore[operator]
+                holder = Entered(*holders[0].args)
+                mask = holder.mask if takes_mask(taps[id(reader.values[holder.token])], site) else None
+                arguments = node, mask, z.ndim + site.axes[0], tuple(site.kind.squash)  # type: ignore[operator]
                 new = [user.graph.call_function(_sums, arguments), user.graph.call_function(_shape, (node,))]
             else:  # a copy, as a later operation may overwrite it
                 new = [user.graph.call_function(torch.clone, (node,))]
         position, *_ = [_hand_out(each, reader) for each in new]
-        gauge: Any = next((each.args[2] for each in markers if each.args[2] is not None), None)
+        gauge: Any = reader.gauges.get(user.graph)
         has_slot = gauge is not None and from_end < len(reader.values[gauge])
         slot = from_end if has_slot and _add_gauge(reader, line, y, gauge, from_end) else None
         summed_axes: Any = site.axes if len(new) > 1 else None
@@ -73,7 +87,7 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
 
 def erase_markers(graph: fx.GraphModule, reader: Reader) -> list[int]:
     """Also erases the inputs that only markers read. Returns the positions of the others."""
-    markers = [node for node in nodes_of(graph) if node.target in (mark_entry, mark_exit)]
+    markers = [node for node in nodes_of(graph) if node.target in (mark_entry, mark_exit, mark_gauge)]
     suspects = {each for node in markers for each in node.all_input_nodes}
     for node in markers:
         node.graph.erase_node(node)
@@ -104,10 +118,10 @@ def _holds_mask(
     host: Tap,
 ) -> bool:
     """Whether this marker's mask, which may be None, is the layer's."""
-    tap = taps[id(reader.values[marker.args[0]])]  # type: ignore[index]
+    tap = taps[id(reader.values[Entered(*marker.args).token])]
     if tap.tracer.masks_differ:
         return source is not None and tap is (host if source.own_mask is None else source)
-    return marker is setter if setter else not marker.args[4]
+    return marker is setter if setter else not Entered(*marker.args).sets_mask
 
 
 def _add_gauge(reader: Reader, line: Line, output: Any, gauge: fx.Node, slot: int) -> bool:

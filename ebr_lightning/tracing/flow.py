@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ebr_lightning._core.private import base_of, in_function_forward
@@ -103,7 +104,8 @@ class _Application:
                 tag = self.tape.constant()
             elif self.flows or self._picks_rows():
                 tag = self._without_weights(output)
-            elif self.noises == len(self.call.operands):
+            # Noise with a number added, as in Gaussian dropout, is no longer a deviation that gets scaled.
+            elif self.noises == len(self.call.operands) and self.name not in ("add", "sub"):
                 tag = Op.NOISE
             else:
                 continue
@@ -187,6 +189,8 @@ class _Application:
             is_gate = False
             if self.name == "mul" and len(self.call.operands) == 2 and has_strides(x):
                 is_gate = x.numel() < output.numel() or 0 in x.stride() or self.noises > 0
+            elif self.noises and (self.name in names.CONTRACTIONS or self.name == "addcmul"):
+                is_gate = self.name != "addcmul" or x is not self.call.operands[0]
             elif self.name in names.CONTRACTIONS and len(self.flows) > 1:
                 is_gate = isinstance(self._moved(x, flow.axes, output), str)
             parents.append(self.tape.add(Op.GATE, (flow.index,)) if is_gate else flow.index)
@@ -202,7 +206,7 @@ class _Application:
         if PACKED in reasons or not known:
             return PACKED if PACKED in reasons else next(iter(reasons), NO_WEIGHTS)
         # The largest operand decides, and not one that only conditions it, as a time embedding does.
-        return max(known, key=lambda pair: pair[0].numel())[1]
+        return max(known, key=lambda pair: (pair[0].numel(), -len(pair[1])))[1]
 
     def _moved(self, x: Tensor, axes: Axes, output: Tensor) -> Axes:
         return axes if isinstance(axes, str) else self.operation.move(self.call, x, axes, output)
@@ -211,5 +215,9 @@ class _Application:
         """Several index tensors, as in `x[arange(B), last]`, pool positions and route nothing."""
         if self.name == "getitem":
             indices = [each for each in self.call.index if isinstance(each, Tensor | list)]
-            return len(indices) == 1 and getattr(indices[0], "ndim", 1) > 0
+            if len(indices) != 1 or not isinstance(index := indices[0], Tensor):
+                return len(indices) == 1
+            # A table that is read for each token keeps the batch's rows.
+            is_lookup = not (self.flows or self.weights) and index.ndim > 1 and index.dtype is not torch.bool
+            return index.ndim > 0 and not is_lookup
         return self.name in ("index_select", "gather", "take_along_dim") and self.call.dim != -1

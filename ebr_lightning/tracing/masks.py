@@ -8,48 +8,58 @@ from torch import Tensor
 from ebr_lightning._core.masks import mask_fits, row_mask
 from ebr_lightning.tracing.axes import width
 from ebr_lightning.tracing.plan import Verdict
-from ebr_lightning.tracing.tape import Call
-from ebr_lightning.tracing.taps import Tap
+from ebr_lightning.tracing.tape import Call, Site
+from ebr_lightning.tracing.taps import TAKES_IMAGES, Tap
 
 ROUTED = "its rows were picked by index, so the mask cannot be matched to them"
-UNMATCHED = "the mask fits neither its rows nor its samples: see the `mask` option"
+UNMATCHED = "the mask fits neither its rows nor its samples"
+UNMASKED = "all rows count, as the attention_mask does not fit them"
 
-_KEY = "attention_mask"
+_NO_LABEL = -100  # what PyTorch's losses ignore, and so what targets are padded with
 
 
 def attention_mask_of(batch: Any) -> Tensor | None:
-    """The default mask. The batch may hold it by key or attribute, or in a dict among its items."""
-    # A list may be a long one of samples, and a named tuple has attributes.
-    for item in (batch, *batch[:4]) if isinstance(batch, tuple | list) else (batch,):
-        if isinstance(item, Tensor):
-            continue
-        mask = item.get(_KEY) if isinstance(item, Mapping) else getattr(item, _KEY, None)
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            return mask
-    return None
+    """The default mask."""
+    return _find(batch, "attention_mask")
+
+
+def decoder_mask_of(batch: Any) -> Tensor | None:
+    """For a decoder that is not given a mask."""
+    labels = _find(batch, "labels")
+    return None if labels is None else labels != _NO_LABEL
 
 
 def mask_in_call(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    """The mask for all that runs inside a model of tokens, which may be one of several in a step."""
-    assert tap.mask_position is not None
-    mask = args[tap.mask_position] if len(args) > tap.mask_position else kwargs.get(_KEY)
+    """The mask for all that runs inside a model of tokens or images, which may be one of several."""
+    position = tap.mask_position
+    if position is None or position == TAKES_IMAGES:
+        return None
+    mask = args[position] if len(args) > position else kwargs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.ndim == 2:
         return mask
     # A decoder's tokens are not the encoder's, even where they are as many.
-    return tap.tracer.mask if kwargs.get("encoder_hidden_states") is None else None
+    return tap.tracer.mask if kwargs.get("encoder_hidden_states") is None else tap.tracer.decoder_mask
 
 
-def mask_for(source: Tap | None, host: Tap) -> Tensor | None:
+def takes_mask(tap: Tap, site: Site) -> bool:
+    """The default mask is about tokens, and an image's height may match it only by chance."""
+    return not tap.tracer.follows_calls or isinstance(site.axes, str) or site.axes[-1] >= -2
+
+
+def mask_for(source: Tap | None, site: Site) -> Tensor | None:
     """The mask of a layer that is running now."""
+    host = site.host
     if not host.tracer.masks_differ:
-        return host.tracer.mask
+        return host.tracer.mask if takes_mask(host, site) else None
     return host.own_mask if source is None or source.own_mask is None else source.own_mask
 
 
 def mask_of(verdict: Verdict, call: Call) -> Tensor | None:
     """The mask of a layer that has run. Only the plan knows whose it is, where several layers meet."""
-    host = verdict.site.host
-    return mask_for(verdict.source, host) if host.tracer.masks_differ else call.mask
+    site = verdict.site
+    if site.host.tracer.masks_differ:
+        return mask_for(verdict.source, site)
+    return call.mask if takes_mask(site.host, site) else None
 
 
 def rows_of(z: Tensor, axes: tuple[int, ...], mask: Tensor | None) -> tuple[Tensor, int, Tensor | None]:
@@ -61,10 +71,10 @@ def rows_of(z: Tensor, axes: tuple[int, ...], mask: Tensor | None) -> tuple[Tens
 
 
 def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
-    """Why each of these calls must be left out. None if it need not be.
+    """For each of these calls: why it must be left out, `UNMASKED` if users should know that, or None.
 
-    A layer after pooling has one row a sample, and all of them count. So do an image's, under the default
-    mask. A mask that the user gave is an error if it does not fit a layer that has positions, or fits none.
+    A layer after pooling has one row a sample, and all of them count. A mask that the user gave is an error
+    if it does not fit a layer that has positions, or fits no layer at all.
     """
     obstacles: list[str | None] = []
     any_fits, error = False, None
@@ -76,7 +86,8 @@ def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
         rows = [size for dim, size in enumerate(shape, -len(shape)) if dim not in axes]
         fits = mask_fits(mask.shape, [*rows, width(shape, axes)], -1)
         any_fits |= fits
-        if not (fits or verdict.site.host.tracer.follows_calls):
+        is_default = verdict.site.host.tracer.follows_calls
+        if not (fits or is_default):
             error = ValueError(
                 f"The mask of shape {tuple(mask.shape)} does not fit {verdict.label}, of shape "
                 f"{tuple(shape)} with neurons on axis {len(shape) + axes[-1]}. For masks that differ between "
@@ -84,7 +95,20 @@ def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
             )
             if len(rows) > 1:
                 raise error
-        obstacles.append(None if fits or len(rows) > 2 or rows == list(mask.shape[:1]) else UNMATCHED)
+        obstacles.append(
+            None if fits or rows == list(mask.shape[:1]) else UNMASKED if is_default else UNMATCHED
+        )
     if error is not None and not any_fits:
         raise error
     return obstacles
+
+
+def _find(batch: Any, key: str) -> Tensor | None:
+    """A matrix that the batch holds by key or attribute, or in a dict among its items."""
+    # A list may be a long one of samples, and a named tuple has attributes.
+    for item in (batch, *batch[:4]) if isinstance(batch, tuple | list) else (batch,):
+        if not isinstance(item, Tensor):
+            found = item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+            if isinstance(found, Tensor) and found.ndim == 2:
+                return found
+    return None

@@ -56,6 +56,10 @@ _MOVES: list[tuple[frozenset[str], Move]] = [
     (_names("pixel_shuffle pixel_unshuffle unfold fold diagonal rot90 diag_embed outer"), axes.shuffled),
     (_names("getitem"), axes.indexed),
     (_names("stack"), axes.stacked),
+    (
+        frozenset(f"fft_{kind}fft{dims}" for kind in ("", "i", "r", "ir") for dims in ("", "2", "n")),
+        axes.transformed,
+    ),
     (PICKS, axes.picked),
     (REDUCTIONS, axes.reduced),
     (CONTRACTIONS, axes.contracted),

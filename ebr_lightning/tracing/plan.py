@@ -7,6 +7,7 @@ on to further weights. Every candidate is a layer, or is left out by name with t
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from ebr_lightning.tracing.axes import NO_WEIGHTS, UNTRACED
@@ -76,7 +77,9 @@ class Plan:
         for at in reversed(range(0 if index is None else index + 1)):
             if at in found:
                 found.update(self.differentiable_parents(at))
-        return found
+        # A loss on the derivative of the output reads an activation's input, and may never read its output.
+        derived = {parents for at in found for step, parents in [self.entries[at]] if step is Op.MISSED}
+        return found | {at for at in self.verdicts if self.entries[at][1] in derived}
 
     def differentiable_parents(self, index: int) -> tuple[int, ...]:
         step, parents = self.entries[index]
@@ -147,7 +150,8 @@ class Planner:
                         and not why_unreachable(weights.owner)
                     ):
                         unseen.setdefault(weights.owner.name or "(model)", why)
-                        missed += [weights.owner] * (step is Op.MISSED and weights.is_trainable)
+                        if step is Op.MISSED and weights.is_trainable:
+                            missed.append(weights.owner)
         sources = frozenset(step.owner for step, _ in entries if isinstance(step, Weights) and step.owner)
         return Plan(verdicts, unseen, tuple(dict.fromkeys(missed)), sources, entries)
 
@@ -255,7 +259,18 @@ class _Downstream:
 
     def __init__(self, entries: Sequence[Entry], upstream: _Upstream, ignored: Collection[Tap]) -> None:
         self._networks: dict[str, int] = {"": _ANY_NETWORK}
-        self._direct, self._gated = direct, gated = [0] * len(entries), [0] * len(entries)
+        paths = [
+            step.owner.name.split(".")[:-1] for step, _ in entries if isinstance(step, Weights) and step.owner
+        ]
+        self._shared_depth = len(
+            list(takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False)))
+        )
+        """How many modules lie around all the weights, as `self.model` does in a LightningModule."""
+        self._direct = direct = [0] * len(entries)
+        """The networks that it reaches as features."""
+        self._gated = gated = [0] * len(entries)
+        """The networks that it reaches only as a factor on other values."""
+        pooled = {parents[0] for step, parents in entries if step is Op.POOL and parents}
         self.is_bare = [False] * len(entries)
         """Whether it reaches weights with no known activation, reduction or gate between."""
         self.is_seen = [False] * len(entries)
@@ -263,7 +278,9 @@ class _Downstream:
         for at in reversed(range(len(entries))):
             step, parents = entries[at]
             to_weights, to_gates, is_bare, is_seen = direct[at], gated[at], self.is_bare[at], self.is_seen[at]
-            if isinstance(step, Weights) and step.role is not Op.AFFINE:
+            # (h * w).sum(-1) is a product with weights, spelled in two steps.
+            is_readout = at in pooled and any(isinstance(entries[each][0], Site) for each in parents)
+            if isinstance(step, Weights) and (step.role is not Op.AFFINE or is_readout):
                 to_weights, to_gates, is_seen = to_weights | to_gates, 0, True
                 is_bare = step.owner not in ignored
                 if step.owner is not None and step.owner not in ignored:
@@ -295,7 +312,7 @@ class _Downstream:
         return FEEDS_FROZEN if reached else GATE if self._gated[at] else OUTPUT
 
     def _network(self, tap: Tap) -> int:
-        name = tap.name.partition(".")[0] if "." in tap.name else ""
+        name = next(iter(tap.name.split(".")[self._shared_depth : -1]), "")
         return self._networks.setdefault(name, 1 << len(self._networks))
 
 

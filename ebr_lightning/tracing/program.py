@@ -20,10 +20,24 @@ _DATA_DEPENDENT_SIZE = 8191  # a prime, which no real axis is likely to be confu
 
 @fx.node.has_side_effect
 @torch.compiler.allow_in_graph
-def mark_entry(
-    token: Tensor, mask: Tensor | None, gauge: Tensor | None, is_selected: bool, sets_mask: bool, inputs: list
-) -> None:
+def mark_entry(token: Tensor, mask: Tensor | None, is_selected: bool, sets_mask: bool, inputs: list) -> None:
     """In a traced graph, marks where a tapped module starts. As its arguments are read, they are guarded."""
+
+
+class Entered(NamedTuple):
+    """The arguments of a `mark_entry` node."""
+
+    token: Any
+    mask: Any
+    is_selected: Any
+    sets_mask: Any
+    inputs: Any
+
+
+@fx.node.has_side_effect
+@torch.compiler.allow_in_graph
+def mark_gauge(gauge: Tensor) -> None:
+    """Makes `Tracer.gauge` an input of a traced graph."""
 
 
 @fx.node.has_side_effect
@@ -54,6 +68,8 @@ class Reader:
         """The nodes of each line, by its id."""
         self.checkpoints: dict[fx.Graph, fx.Node] = {}
         """The node that calls each checkpointed subgraph."""
+        self.gauges: dict[fx.Graph, fx.Node] = {}
+        """The gauge, as each graph and subgraph has it."""
         self._stand_ins: dict[int, Tensor] = {}
         self.placeholders = graph.graph.find_nodes(op="placeholder")
         self.inputs = [self._stand_in(node.meta.get("example_value")) for node in self.placeholders]
@@ -79,7 +95,10 @@ class Reader:
             if target is mark_entry:
                 body = self._read_nodes(graph, nodes, own)
                 outputs = self._resolved(own[-1].args[0]) if own[-1].target is mark_exit else []
-                line = Line(_MODULE, (args[0], *args[5]), {"sets_mask": args[4]}, outputs, tuple(body))
+                token, _, _, sets_mask, inputs = Entered(*args)
+                line = Line(_MODULE, (token, *inputs), {"sets_mask": sets_mask}, outputs, tuple(body))
+            elif target is mark_gauge:
+                self.gauges[node.graph] = self.gauges.get(node.graph) or node.all_input_nodes[0]
             elif node.op == "get_attr":
                 self.values[node] = operator.attrgetter(str(target))(graph)
             elif target is operator.getitem and isinstance(args[0], tuple | list):
@@ -159,7 +178,7 @@ class Replay(Watcher):
         self.places: dict[int, tuple[Line, Tensor, Any, Tap | None]] = {}
         """The line, the input, the output and the source of each activation, by the index of its entry."""
 
-    def mask(self) -> Line | None:
+    def mask(self) -> Any:
         """In place of a mask: the module that set it, if that is part of this program."""
         return self._mask_setter
 

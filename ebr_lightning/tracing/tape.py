@@ -102,7 +102,7 @@ class Call(NamedTuple):
 
 
 _ACTIVATION_NODE = re.compile(
-    r"(Relu|LeakyRelu|Gelu|Silu|Elu|Mish|Tanh|Sigmoid|Hardtanh|Hardswish|Softplus)Backward\d"
+    r"(Relu|LeakyRelu|Gelu|Silu|Elu|Mish|Tanh|Sigmoid|Hardtanh|Hardswish|Softplus)(Backward)+\d"
 )
 _TRANSPOSING_NODE = re.compile("(T|Transpose|Permute)Backward")
 
@@ -121,6 +121,8 @@ class Tape:
         """For the listener: where its first activation ran. When that runs again, a new pass has begun."""
         self.landmarks: dict[object, tuple[Flow, Size]] = {}
         """Autograd nodes and edges whose flow is known, where a walk back from an untagged tensor stops."""
+        self.without_graph: list[int] = []
+        """The activations that ran without gradients, as in a reentrant checkpoint."""
         self._checks_versions = checks_versions
         # By id and weakly, so that tensors are neither changed nor kept alive. With each one's version.
         self._tags: dict[int, tuple[weakref.ref[Tensor], Tag, int]] = {}
@@ -162,11 +164,9 @@ class Tape:
         is_valid = found is not None and found[0]() is tensor and not tensor.is_inference()
         return found[1] if found and is_valid and version_of(tensor) == found[2] else None
 
-    def node_at(self, index: int) -> Any:
-        """The autograd node that gave an activation's output, if it ran eagerly and with a graph."""
-        return next(
-            (node for node, (flow, _) in reversed(self.landmarks.items()) if flow.index == index), None
-        )
+    def nodes(self) -> dict[int, Any]:
+        """By entry, the autograd node that gave each activation's output, if that ran eagerly."""
+        return {flow.index: node for node, (flow, _) in self.landmarks.items()}
 
     def end_pass(self) -> None:
         """From now on, a tag holds only for as long as its tensor is not written to."""
@@ -189,6 +189,8 @@ class Tape:
                 if isinstance(axes, str):
                     axes = found[0].axes if found[1] == shape and not is_transposed else UNTRACED
                 continue
+            if node.name() == "CheckpointFunctionBackward":  # the graph does not show what ran inside
+                parents |= {(passed, index): None for index in self.without_graph}
             step, transposes = _meaning(node.name(), isinstance(node, BackwardCFunction))
             passed = step if step is Op.MISSED or passed is Op.PLAIN else passed
             is_transposed |= transposes

@@ -24,6 +24,8 @@ from ebr_lightning._core.private import (
 )
 from ebr_lightning.tracing.activations import UNREACHABLE, kind_of_module
 
+TAKES_IMAGES = -1
+
 Lineage = tuple[tuple[str, nn.Module], ...]
 
 
@@ -32,6 +34,7 @@ class Runner(Protocol):
 
     listener: Any
     mask: Tensor | None
+    decoder_mask: Tensor | None
     masks_differ: bool
     follows_calls: bool
     gauge: Tensor | None
@@ -72,7 +75,7 @@ class Tap(Patch):
         self.own_mask: Tensor | None = None
         """Where layers have masks of their own."""
         self.mask_position = None if self.is_whole else _mask_position(type(module))
-        """Among its arguments, if it is a model that takes tokens and their `attention_mask`."""
+        """Of `attention_mask` among its arguments, if it is a model of tokens. Or `TAKES_IMAGES`."""
         self.ran_without_grad = False
         """During training, as a teacher does."""
         self.token = torch.empty(0, device="cpu")
@@ -177,7 +180,9 @@ def _mask_position(module_type: type) -> int | None:
     forward = inspect.getattr_static(module_type, "forward", None)
     names = list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
     takes_both = "attention_mask" in names and ("input_ids" in names or "inputs_embeds" in names)
-    return names.index("attention_mask") if takes_both else None
+    if takes_both:
+        return names.index("attention_mask")
+    return TAKES_IMAGES if names[:1] == ["pixel_values"] and "input_ids" not in names else None
 
 
 def _views_a_parameter(tensor: Tensor) -> bool:

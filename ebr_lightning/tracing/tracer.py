@@ -19,7 +19,7 @@ from ebr_lightning._core.private import (
     push_mode,
 )
 from ebr_lightning.tracing import compiled
-from ebr_lightning.tracing.masks import attention_mask_of, mask_in_call
+from ebr_lightning.tracing.masks import attention_mask_of, decoder_mask_of, mask_in_call
 from ebr_lightning.tracing.operations import operation_of
 from ebr_lightning.tracing.plan import Plan, Planner
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
@@ -53,6 +53,7 @@ class Tracer:
         self.unreachable = {tap.name: reason for tap in self.taps if (reason := why_unreachable(tap))}
         self._masks_of, self.follows_calls = mask or attention_mask_of, mask is None
         self.mask: Tensor | None = None
+        self.decoder_mask: Tensor | None = None
         self.masks_differ = False
         """Whether layers have masks of their own, in place of one for all."""
         self.gauge: Tensor | None = None
@@ -98,6 +99,7 @@ class Tracer:
         watcher = self._threads.watcher
         watcher.tape = watcher.new_tape()
         self._set_masks(None)
+        self.decoder_mask = None
 
     def plan(self, ignored: Collection[Tap] = ()) -> Plan:
         """For this thread's tape. A late branch, a detached pass or an unfreeze is just another tape."""
@@ -115,6 +117,8 @@ class Tracer:
     def set_batch(self, batch: Any) -> None:
         """Applies this batch's masks until `rewind`."""
         self._set_masks(self._masks_of(batch))
+        if self.follows_calls and self.mask is not None:
+            self.decoder_mask = decoder_mask_of(batch)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -191,7 +195,7 @@ class _Mode(Watcher, TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
-            return compiled.trace_operation(function, args, kwargs)
+            return compiled.trace_operation(self.root.tracer.gauge, function, args, kwargs)
         operation = operation_of(function)
         if not self.is_watching or operation.is_query:
             return function(*args, **kwargs)

@@ -24,7 +24,7 @@ from ebr_lightning._core.private import (
 from ebr_lightning.tracing.activations import Kind, kind_of_call
 from ebr_lightning.tracing.axes import CHOSEN, NO_WEIGHTS, UNTRACED, Axes, has_strides, of_module, width
 from ebr_lightning.tracing.flow import follow
-from ebr_lightning.tracing.operations import Operation, tensors_in
+from ebr_lightning.tracing.operations import NOISES, Operation, tensors_in
 from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights
 from ebr_lightning.tracing.taps import Tap
 
@@ -223,7 +223,12 @@ class Watcher:
         """Runs one operation."""
         has_grad = is_grad_enabled()
         if not (has_grad or self.listener.sees_no_grad or in_function_forward()) or is_paused():
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if operation.name in NOISES and isinstance(
+                result, Tensor
+            ):  # distributions sample without gradients
+                self.tape.tag(result, Op.NOISE)
+            return result
         if self.is_muted or not operation.is_activation:
             result = function(*args, **kwargs)
             if self.is_muted:
@@ -283,6 +288,8 @@ class Watcher:
             site, shape = Site(self.host, kind, axes, width(z.shape, axes)), z.shape
             y, kept = self.listener.activation(self, site, flow.source, z, activate)
         index = tape.add(site, (flow.index,))
+        if not is_grad_enabled():
+            tape.without_graph.append(index)
         for output in tensors_in([y])[:1]:
             is_alike = kind is not _TOP_K and output.ndim == z.ndim
             tape.tag_landmark(output, Flow(index, flow.axes if is_alike else CHOSEN, None))

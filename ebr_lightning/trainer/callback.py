@@ -124,12 +124,10 @@ class EBRCallback(PenaltyCallback):
         engine = self._engine
         assert engine is not None
         self._has_loss |= loss is not None
-        loss = (
-            engine.zero() if loss is None else loss
-        )  # a skipped batch still takes its turn in the all-reduce
-        if (
-            self._was_just_taken and engine.is_synced
-        ):  # ranks that took none by hand make no second all-reduce
+        # A skipped batch must still take its turn in the all-reduce.
+        loss = engine.zero() if loss is None else loss
+        # Other ranks may not have called ebr_penalty(), so a second all-reduce here could wait for ever.
+        if self._was_just_taken and engine.is_synced:
             if late := engine.first_waiting(loss):
                 raise RuntimeError(
                     f"{late} ran after ebr_penalty(), the step's one all-reduce. Call it after the last "

@@ -197,3 +197,15 @@ def test_numpy_limits_become_plain():
     model = mlp(SMALL)
     limit = StepLimit(model, torch.optim.SGD(model.parameters()), np.float32(0.5)).limit
     assert type(limit) is type(CenteringCallback(step_limit=np.float32(0.5)).step_limit) is float
+
+
+@pytest.mark.parametrize("is_classifier", [False, True])
+def test_a_model_that_predicts_its_targets_is_kept_though_only_its_head_was_trained(is_classifier):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 2)), torch.randn(128, 8)
+    targets, fresh = x[:, :2].argmax(1) if is_classifier else x[:, :2], copy.deepcopy(model)
+    with torch.no_grad():
+        model[2].weight.copy_((torch.linalg.pinv(model[:2](x)) @ (x[:, :2] - model[2].bias)).T)
+    with pytest.warns(UserWarning, match="keep their weights"):
+        assert center_hyperplanes(model, x, targets=targets) == []
+    assert center_hyperplanes(fresh, x, targets=targets) == ["0"]

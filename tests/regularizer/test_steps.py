@@ -4,8 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EBRCallback, EvidenceRegularizer
+from tests.reference import assert_near
+from tests.tracing.harness import gradients
 from tests.trainer.harness import SETTINGS, Net, assert_same_weights, by_hand, loader, make_trainer, trained
 
 
@@ -64,3 +67,47 @@ def test_a_step_that_penalizes_nothing_warns_once():
     with pytest.warns(UserWarning, match="penalized no layer") as caught:
         make_trainer(callbacks=[EBRCallback()]).fit(module, loader())
     assert sum("penalized no layer" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"), [([None] * 10, [0, 4, 8]), ([2, 3, 4, 4, 5, 6, 7, 8], [2, 3, 7])]
+)
+def test_turns_survive_a_resume_and_a_repeated_step(steps, expected):
+    model, (x, _), penalized = Net(), next(iter(loader())), []
+    regularizer = EvidenceRegularizer(model, **SETTINGS, every_n_steps=4)
+    for at, step in enumerate(steps):
+        if at == 6:
+            regularizer.detach()
+            state, regularizer = (
+                regularizer.state_dict(),
+                EvidenceRegularizer(model, **SETTINGS, every_n_steps=4),
+            )
+            regularizer.load_state_dict(state)
+        model(x)
+        penalized += [at] if regularizer.penalty(step=step).requires_grad else []
+    assert penalized == expected
+
+
+def test_a_loss_reaches_into_a_reentrant_checkpoint_that_ends_the_model():
+    class Tail(Net):
+        def forward(self, x):
+            return checkpoint(lambda h: self.head(self.blocks[1](h)), self.blocks[0](x), use_reentrant=True)
+
+    model, reference, batch = Tail(), Net(hand_written=True), next(iter(loader()))
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        loss = model.loss(batch)
+        assert_near(
+            gradients(model, loss + regularizer.penalty(loss)), gradients(reference, reference.loss(batch))
+        )
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.Softplus, nn.GELU, nn.Tanh])
+def test_a_loss_on_the_input_gradient_alone_reaches_every_layer(activation):
+    model, x = (
+        nn.Sequential(nn.Linear(3, 5), activation(), nn.Linear(5, 1)),
+        torch.randn(16, 3, requires_grad=True),
+    )
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        loss = torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+        penalty = regularizer.penalty(loss)
+    assert_near(gradients(model, penalty), gradients(model, by_hand(model[0](x))))

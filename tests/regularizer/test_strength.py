@@ -14,7 +14,7 @@ from ebr_lightning import EvidenceRegularizer
 from ebr_lightning.options import default_strength
 from ebr_lightning.regularizer.strength import GAIN
 from tests.reference import assert_near, reference_penalty
-from tests.tracing.harness import gradients
+from tests.tracing.harness import Model, gradients
 from tests.trainer.harness import Net, assert_same_weights, loader, trained
 
 DEFAULTS = {"strength": None, "threshold_fraction": 0.2}
@@ -35,7 +35,7 @@ def test_the_first_step_measures_and_the_second_follows(size):
     first = model[0](x)
     second = model[2](first.tanh())
     loss = 7 * model[4](hidden := second.tanh()).square().mean()
-    strength = default_strength(True, 12) * GAIN * size_of(loss, hidden)
+    strength = default_strength(True, 12) * GAIN * size_of(loss, hidden) * (2 / 5) ** 3
     penalty = sum(reference_penalty(z, strength=strength, threshold_fraction=0.2) for z in (first, second))
     expected = [gradients(model, 7 * model(x).square().mean()), gradients(model, loss + penalty)]
     with EvidenceRegularizer(model, **DEFAULTS) as regularizer:
@@ -127,7 +127,7 @@ def test_a_wholly_dead_last_layer_is_revived():
 def test_a_penalty_with_no_loss_has_the_plain_default():
     model = mlp()
     with EvidenceRegularizer(model) as regularizer:
-        for _ in range(2):
+        for _ in range(4):
             model(torch.randn(64, 3))
             regularizer.penalty().backward()
     assert regularizer.strength == pytest.approx(default_strength(True, 12))
@@ -195,3 +195,77 @@ def test_a_regression_with_small_targets_is_not_hurt(activation):
         return F.mse_loss(model(x[2048:]), y[2048:]).item()
 
     assert error(True) < 1.1 * error(False)
+
+
+def settled_strength(model, loss_of, forward=None):
+    torch.manual_seed(0)
+    x = torch.randn(64, 3)
+    with EvidenceRegularizer(model) as regularizer:
+        for _ in range(3):
+            (loss_of(forward or model, x) + regularizer.penalty()).backward()
+    return regularizer.strength
+
+
+def test_a_compiled_graph_with_no_module_in_it():
+    model = Model(lambda m, x, note: m.last(m.gate(m.first(x))), first=nn.Linear(3, 8), last=nn.Linear(8, 1))
+    strengths = []
+    for model.gate in (lambda z: z * F.silu(z), torch.compile(lambda z: z * F.silu(z), backend="aot_eager")):
+        strengths.append(settled_strength(model, lambda net, x: 1e-4 * net(x).square().mean()))
+    assert strengths[1] == pytest.approx(strengths[0], rel=1e-4)
+
+
+def unrolled(m, x, note):
+    states = [x]
+    for _ in range(6):
+        states.append(m.cell(states[-1]).relu())
+    return m.head(torch.stack(states))
+
+
+def input_gradient(net, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(net(x).sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "prediction"),
+    [
+        (lambda: Model(unrolled, cell=nn.Linear(3, 3), head=nn.Linear(3, 1)), lambda net, x: net(x)[:-2]),
+        (
+            lambda: Model(
+                lambda m, x, note: (m.main(h := m.trunk(x).relu()), m.unused(h)),
+                trunk=nn.Linear(3, 3),
+                main=nn.Linear(3, 1),
+                unused=mlp(nn.ReLU),
+            ),
+            lambda net, x: net(x)[0],
+        ),
+        (lambda: mlp(nn.SiLU), input_gradient),
+    ],
+    ids=["last steps", "head", "derivative"],
+)
+def test_the_loss_need_not_read_the_last_activation(build, prediction):
+    model = build()
+    small, large = (
+        settled_strength(model, lambda net, x, k=k: k * (prediction(net, x) - 1).square().mean())
+        for k in (1e-4, 10)
+    )
+    assert small > 0
+    assert large == pytest.approx(1e5 * small, rel=1e-3)
+
+
+def test_a_shallow_tanh_net_under_a_loss_whose_gradient_never_falls():
+    def error(seed, strength):
+        torch.manual_seed(seed)
+        x = torch.rand(256, 2) * 2 - 1
+        y, model = 2 * (3 * x[:, :1]).sin() * x[:, 1:], mlp(sizes=(2, 32, 32, 1))
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)
+        with EvidenceRegularizer(model, strength=strength) as regularizer:
+            for _ in range(600):
+                optimizer.zero_grad()
+                ((loss := F.l1_loss(model(x), y)) + regularizer.penalty()).backward()
+                optimizer.step()
+                schedule.step()
+        return loss.item()
+
+    assert sum(error(seed, None) for seed in range(3)) < 1.1 * sum(error(seed, 0) for seed in range(3))

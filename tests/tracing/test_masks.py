@@ -91,15 +91,48 @@ def test_diagnose_counts_real_rows_unless_told_otherwise():
     assert diagnose(Tokens(), batches, verbose=False, mask=lambda batch: None).layers[0].rows == 40
 
 
-def test_a_default_mask_that_does_not_fit_is_no_error():
-    model = nn.ModuleDict({"text": Tokens(), "other": Tokens()})
+class Patches(nn.Sequential):
+    def forward(self, pixel_values):
+        return super().forward(pixel_values)
+
+
+def test_layers_that_the_default_mask_is_not_about_count_all_rows(size):
+    """The images have as many rows, and as many patches, as the text has tokens."""
+    model = nn.ModuleDict({"text": Tokens(), "shorter": Tokens()})
     model["image"] = nn.Sequential(nn.Conv2d(1, 3, 1), nn.ReLU(), nn.Conv2d(3, 1, 1))
-    ids, mask = padded(0)
+    model["patches"] = Patches(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 1))
+    (ids, mask), image = padded(0), torch.randn(8, 1, 5, 4)
+    penalty = by_hand(model.text.hidden(ids)[mask]) + by_hand(model.shorter.hidden(ids[:, :3]))
+    penalty += by_hand(model.image[0](image), neuron_dim=1) + by_hand(model.patches[0](image[:, 0]))
+    expected = gradients(model, penalty)
     with EvidenceRegularizer(model, **SETTINGS) as regularizer:
         regularizer.set_batch({"attention_mask": mask})
-        model.text(ids), model.other(ids[:, :3]), model.image(torch.randn(8, 1, 4, 4))
-        regularizer.penalty()
-    text, other, image = regularizer.summary().splitlines()[1:]
-    assert "strength" in text
-    assert "skipped: the mask fits neither" in other
-    assert "strength" in image
+        model.text(ids), model.shorter(ids[:, :3]), model.image(image), model.patches(image[:, 0])
+        assert_near(gradients(model, regularizer.penalty()), expected)
+    notes = ["all rows count" in line for line in regularizer.summary().splitlines()[1:]]
+    assert notes == [False, True, False, False]
+
+
+def test_a_decoder_with_no_mask_leaves_out_rows_with_no_label():
+    model, (source, source_mask), (targets, is_real) = Translator(), padded(0), padded(1)
+    penalty = by_hand(model.encoder.hidden(source)[source_mask]) + by_hand(
+        model.decoder.hidden(targets)[is_real]
+    )
+    expected = gradients(model, penalty)
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        regularizer.set_batch({"attention_mask": source_mask, "labels": targets.where(is_real, -100)})
+        model(source, source_mask, targets, None)
+        assert_near(gradients(model, regularizer.penalty()), expected)
+
+
+def test_a_lookup_in_fixed_vectors_is_no_routing():
+    model, vectors, (ids, mask) = (
+        nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 1)),
+        torch.randn(9, 4),
+        padded(0),
+    )
+    expected = gradients(model, by_hand(model[0](vectors[ids])[mask]))
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer, regularizer.watching():
+        regularizer.set_batch({"attention_mask": mask})
+        model(vectors[ids])
+        assert_near(gradients(model, regularizer.penalty()), expected)

@@ -128,7 +128,7 @@ def check_a_teacher_and_a_late_layer(expected):
     """Neither makes every step wait for the device, as reading the all-reduce's flag would."""
     model, x = nn.ModuleDict({"student": Net(), "teacher": Net(), "late": Net()}), dataset(8)[:][0]
     reads = []
-    with EvidenceRegularizer(model) as regularizer:
+    with EvidenceRegularizer(model, strength=1.0) as regularizer:
         for step in range(4):
             with torch.no_grad():
                 model["teacher"](x)
