@@ -71,7 +71,7 @@ class TaskScale:
         if not size:
             return float(self._has_no_task)
         if layer.is_bounded and depth < _DEEP:
-            return GAIN * min(size, early_peak) * (size / peak) ** RETREAT * (depth / _DEEP) ** 3
+            return GAIN * min(size, early_peak) * (size / peak) ** RETREAT * (depth / _DEEP) ** 4
         return GAIN * size * (size / peak) ** RETREAT
 
     def advance(self) -> bool:

@@ -35,7 +35,7 @@ def test_the_first_step_measures_and_the_second_follows(size):
     first = model[0](x)
     second = model[2](first.tanh())
     loss = 7 * model[4](hidden := second.tanh()).square().mean()
-    strength = default_strength(True, 12) * GAIN * size_of(loss, hidden) * (2 / 5) ** 3
+    strength = default_strength(True, 12) * GAIN * size_of(loss, hidden) * (2 / 5) ** 4
     penalty = sum(reference_penalty(z, strength=strength, threshold_fraction=0.2) for z in (first, second))
     expected = [gradients(model, 7 * model(x).square().mean()), gradients(model, loss + penalty)]
     with EvidenceRegularizer(model, **DEFAULTS) as regularizer:
