@@ -125,7 +125,9 @@ def forward_passes(model: nn.Module, batch: Batch, options: FisherOptions) -> It
     """Each is made only when it is asked for, so that the caller can free the last one's graph first."""
     images = [tensor for tensor in batch.tensors if tensor.is_cpu and tensor.ndim == 4 and tensor.numel()]
     if images and any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        pieces = batch.split(max(_FEWEST_IMAGES, _PIXELS_AT_ONCE // images[0][0].numel()))
+        # Many backward passes make up for the Python time that smaller pieces cost.
+        pixels = _PIXELS_AT_ONCE // (2 if options.fisher_type == "exact" else 1)
+        pieces = batch.split(max(_FEWEST_IMAGES, pixels // images[0][0].numel()))
         # With the channels last a CPU pools several times faster, but a model that calls `view` refuses it.
         for layout in (torch.channels_last, torch.preserve_format):
             trial = []

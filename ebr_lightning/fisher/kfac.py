@@ -20,7 +20,7 @@ from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.structure import of_kind
 
 # Adding to a factor reads and writes all of it, so fewer rows than this wait for more.
-_FEWEST_ROWS = 256
+_FEWEST_ROWS = 1024
 
 
 class Kfac(Diagonal):
