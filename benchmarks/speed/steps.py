@@ -177,6 +177,8 @@ def measure(name: str, case: Case, arguments: argparse.Namespace) -> dict[str, o
             )
             for each in ("bare", *OURS, *rivals)
         }
+        for _ in range(16):  # the default strength measures each of its first steps
+            runs["defaults"]()
         interleaved(runs, 3, device)
         seconds = interleaved(runs, rounds_within(arguments.seconds, runs, device), device)
     extra = added(seconds, "bare")

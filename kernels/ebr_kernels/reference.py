@@ -12,7 +12,7 @@ from ebr_kernels import maths
 from ebr_kernels.plainness import is_transformed
 from ebr_kernels.spec import Job, wide
 
-FUSE_FROM = 2**16
+FUSE_FROM = 2**17
 
 
 def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Tensor]:
