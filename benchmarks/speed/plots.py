@@ -15,7 +15,9 @@ def plot_added_time(rows: Sequence[Row], reference: str, details: Row, path: Pat
     """Each contender's added time, from the "+ms" columns, as a share of what `reference` adds."""
     names = [column.removesuffix(" +ms") for column in rows[0] if column.endswith(" +ms")]
     colors = {name: color for name, color in _OURS.items() if name in names}
-    colors |= dict(zip([name for name in names if name not in (*_OURS, "mixin", "defaults")], _PEERS, strict=False))
+    colors |= dict(
+        zip([name for name in names if name not in (*_OURS, "mixin", "defaults")], _PEERS, strict=False)
+    )
     figure = Figure(figsize=(8, 1.4 + 0.13 * (len(colors) + 1) * len(rows)), layout="constrained")
     axes = figure.subplots()
     height = 1 / (len(colors) + 1)

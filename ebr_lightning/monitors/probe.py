@@ -15,8 +15,9 @@ from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.sample import sample_of
 from ebr_lightning.monitors.totals import Seen, Totals
 from ebr_lightning.tracing import Layers, Listener, Masks, Site, Tap, Tracer, Verdict, Watcher
+from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, GATE, OUTPUT
 from ebr_lightning.tracing.masks import UNMASKED, mask_for, mask_obstacles, mask_of, rows_of
-from ebr_lightning.tracing.plan import FEEDS_FROZEN, GATE, NOT_LAYERS, OUTPUT
+from ebr_lightning.tracing.plan import NOT_LAYERS
 from ebr_lightning.tracing.watcher import Activate
 
 

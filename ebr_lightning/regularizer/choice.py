@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ebr_kernels import Backend, Part, Pool, backend_name
 from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Row, Table
 from ebr_lightning.tracing import Call, Plan, Tap, Verdict
+from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, OUTPUT
 from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles
-from ebr_lightning.tracing.plan import FEEDS_FROZEN, OUTPUT
 
 
 class Pick(NamedTuple):

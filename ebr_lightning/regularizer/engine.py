@@ -19,8 +19,8 @@ from ebr_lightning.regularizer.recorder import Recorder, on_gradient
 from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import UNREACHED, UNSELECTED, Layer, Table
 from ebr_lightning.tracing import Call, Plan, Tap, Tracer
+from ebr_lightning.tracing.dataflow import OUTPUT
 from ebr_lightning.tracing.masks import mask_of, rows_of
-from ebr_lightning.tracing.plan import OUTPUT
 from ebr_lightning.tracing.tape import Flow
 
 FORMAT_VERSION = 2

@@ -17,11 +17,12 @@ from ebr_lightning._core.private import DisableTorchFunction, base_of, editable_
 from ebr_lightning.tracing.axes import NO_WEIGHTS, has_strides
 from ebr_lightning.tracing.exports import AS_OUTSIDE, Export, add_exports, erase_markers
 from ebr_lightning.tracing.masks import mask_in_call
+from ebr_lightning.tracing.modes import active_watchers, unwatched
 from ebr_lightning.tracing.operations import operation_of, tensors_in
 from ebr_lightning.tracing.program import Line, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
 from ebr_lightning.tracing.tape import Call, Entry, Flow, Op, Site, Tag, Weights
 from ebr_lightning.tracing.taps import Tap, make_taps
-from ebr_lightning.tracing.watcher import Watcher, active_watchers, unwatched
+from ebr_lightning.tracing.watcher import Watcher
 
 _NOT_EXPORTED = "its compiled graph was traced for an input with other neurons"
 

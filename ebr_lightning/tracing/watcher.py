@@ -148,7 +148,9 @@ class Watcher:
 
     def is_alone(self) -> bool:
         """Whether no other tracer is waiting to see the operation that is running."""
-        return all(watcher is self for watcher in active_watchers())
+        return all(
+            mode is self or not isinstance(mode, Watcher) for mode in map(mode_at, range(mode_count()))
+        )
 
     @never_compiled
     def enter(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> tuple[Tap, object, int]:
@@ -238,6 +240,7 @@ class Watcher:
             return result
 
         # Most activations run just as they did in the last step, and small ones must cost next to nothing.
+        # The key holds all that `_run_activation` would decide by, so its answer can be used again.
         tape, key = self.tape, None
         if (
             len(args) == 1
@@ -381,27 +384,6 @@ class Watcher:
         if isinstance(axes, str) or (z.ndim > len(axes) and z.is_floating_point() and has_strides(z)):
             return None
         return NO_ROWS
-
-
-def active_watchers() -> list[Watcher]:
-    """Those that this thread's operations are reported to."""
-    return [mode for mode in map(mode_at, range(mode_count())) if isinstance(mode, Watcher)]
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Takes this thread's watchers off PyTorch's stack of modes, and leaves any other modes on it."""
-    modes = [pop_mode() for _ in range(mode_count())][::-1]
-    try:
-        for mode in modes:
-            if not isinstance(mode, Watcher):
-                push_mode(mode)
-        yield
-    finally:
-        for _ in range(mode_count()):
-            pop_mode()
-        for mode in modes:
-            push_mode(mode)
 
 
 def _of_first_argument(
