@@ -8,7 +8,7 @@ GPU_TESTS := tests/gpu tests/fused tests/kernels tests/metrics/test_kernel.py te
 .PHONY: demo test lint docs bench gpu-check
 
 demo: .venv/has-demo
-	$(BIN)/python -m examples.demo $(if $(DATA),--data "$(DATA)") $(ARGS)
+	$(BIN)/python -m examples.demo $(ARGS)
 
 test: .venv/has-dev .venv/has-peers
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

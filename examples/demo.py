@@ -1,117 +1,115 @@
-"""Trains one deep, narrow network with and without `EBRCallback()`.
+"""An ordinary network learns one task after another. Without help, it soon stops learning.
 
-python -m examples.demo [--data FASHION_MNIST_FOLDER] [--seeds N]
+    python -m examples.demo [--tasks N] [--seed N]
+
+Each task is to learn new random labels for the same handwritten digits, so all tasks are equally hard.
 """
 
 import argparse
 import logging
+import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import mean
 
 import lightning as L
-import matplotlib.pyplot as plt
 import torch
+from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
-from benchmarks.harness.datasets import DatasetError, load_idx_folder
-from ebr_lightning import EBRCallback, FisherMonitor, HealthMonitor, diagnose, write_report
+from ebr_lightning import EBRCallback, diagnose
 
-DEPTH = 30
+IMAGES, BATCH_SIZE, EPOCHS_PER_TASK, WIDTH = 256, 32, 50, 100
+
+# The name, the colour, whether the net has LayerNorm, and the callback's options if it is used.
+RUNS = [
+    ("nothing", "#c2571a", False, None),
+    ("LayerNorm", "#7a7a7a", True, None),
+    ("EBRCallback()", "#6fb0e0", False, {}),
+    ("EBRCallback(strength=0.3)", "#14518a", False, {"strength": 0.3}),
+]
 
 
-class DeepNet(L.LightningModule):
-    """An ordinary module: it knows nothing of the regularizer."""
+class Net(L.LightningModule):
+    """It knows nothing of the regularizer. It notes its accuracy on each batch before learning from it."""
 
-    def __init__(self, features: int, depth: int, width: int, activation: nn.Module) -> None:
+    def __init__(self, layer_norm: bool) -> None:
         super().__init__()
-        self.hidden = nn.ModuleList(nn.Linear(size, width) for size in [features] + [width] * (depth - 1))
-        self.activation = activation
-        self.head = nn.Linear(width, 10)
+        norm = nn.LayerNorm if layer_norm else nn.Identity
+        self.layers = nn.Sequential()
+        for inputs in (64, WIDTH):
+            self.layers.extend([nn.Linear(inputs, WIDTH), norm(WIDTH), nn.ReLU()])
+        self.layers.append(nn.Linear(WIDTH, 10))
+        self.accuracies: list[float] = []
 
     def forward(self, x: Tensor) -> Tensor:
-        for layer in self.hidden:
-            x = self.activation(layer(x))
-        return self.head(x)
+        return self.layers(x)
 
-    def training_step(self, batch: list[Tensor]) -> Tensor:
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         x, y = batch
-        return nn.functional.cross_entropy(self(x), y)
+        logits = self(x)
+        self.accuracies.append((logits.argmax(1) == y).float().mean().item())
+        return nn.functional.cross_entropy(logits, y)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=1e-3, fused=True)
+        return torch.optim.Adam(self.parameters(), lr=0.003, fused=True)
 
 
-def load(folder: Path | None) -> tuple[TensorDataset, TensorDataset]:
-    """The training and the test set, with pixels in [-1, 1]."""
-    if folder is not None:
-        x, y, test_x, test_y = load_idx_folder(folder)
-        return TensorDataset(x.flatten(1), y), TensorDataset(test_x.flatten(1), test_y)
-    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
-    x, is_test = pixels.float() / 8 - 1, torch.arange(len(labels)) % 5 == 0
-    return TensorDataset(x[~is_test], labels[~is_test]), TensorDataset(x[is_test], labels[is_test])
+def batches(images: Tensor, tasks: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(tasks):
+        labels = torch.randint(10, (len(images),), generator=generator)
+        for _ in range(EPOCHS_PER_TASK):
+            for rows in torch.randperm(len(images), generator=generator).split(BATCH_SIZE):
+                yield images[rows], labels[rows]
 
 
-def main(data: Path | None, seeds: int, out: Path) -> None:
-    train, test = load(data)
-    test_x, test_y = test.tensors
-    activation, width, batch_size, steps = (nn.ReLU(), 10, 1000, 3000) if data else (nn.Tanh(), 32, 128, 2500)
-    # All epochs in one, for one progress bar. The tensors are indexed once a batch, not once a sample.
-    order = RandomSampler(train, num_samples=steps * batch_size)
-    loader = DataLoader(train, batch_size=None, sampler=BatchSampler(order, batch_size, drop_last=False))
+def main(tasks: int, seed: int, out: Path) -> None:
+    images = torch.tensor(load_digits().data[:IMAGES], dtype=torch.float32) / 16
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    print(f"Accuracy while learning each of {tasks} tasks, for a ReLU net of 2 x {WIDTH}:")
+    print(f"{'first task':>38}{'last task':>12}{'one-sided neurons':>20}")
+    for name, colour, layer_norm, options in RUNS:
+        torch.manual_seed(seed)
+        model = Net(layer_norm)
+        trainer = L.Trainer(
+            callbacks=[] if options is None else [EBRCallback(verbose=False, **options)],
+            accelerator="cpu",
+            max_epochs=1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        if sys.stdout.isatty():
+            print(f"{name:<26}training...", end="\r", flush=True)
+        trainer.fit(model, batches(images, tasks, seed))
+        curve = torch.tensor(model.accuracies).view(tasks, -1).mean(1)
+        one_sided = diagnose(model, [images], verbose=False).total("one_sided")
+        print(f"{name:<26}{curve[0]:>12.0%}{curve[-1]:>12.0%}{one_sided:>20.0%}", flush=True)
+        axes.plot(range(1, tasks + 1), 100 * curve, color=colour, linewidth=2, label=name)
 
-    runs, rows = {}, []
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), width_ratios=(1, 2), layout="constrained")
-    for name, regularize, colour in (("without EBR", False, "#c2571a"), ("with EBR", True, "#1f6fb2")):
-        accuracy, one_sided = [], []
-        for seed in range(seeds):
-            print(f"{name}, seed {seed}")
-            torch.manual_seed(seed)
-            model = DeepNet(test_x.shape[1], DEPTH, width, activation)
-            health, fisher = HealthMonitor(every_n_steps=25), FisherMonitor(every_n_steps=100)
-            trainer = L.Trainer(
-                callbacks=[health, fisher, *([EBRCallback(verbose=False)] if regularize else [])],
-                max_epochs=1,
-                devices=1,
-                logger=False,
-                enable_checkpointing=False,
-                enable_model_summary=False,
-            )
-            trainer.fit(model, loader)
-
-            diagnosis = diagnose(model, [test.tensors], verbose=False)
-            accuracy.append((model(test_x).argmax(1) == test_y).float().mean().item())
-            one_sided.append(diagnosis.total("one_sided"))
-            print(f"  Test accuracy {accuracy[-1]:.1%}. {diagnosis.verdict}")
-            runs.setdefault(name, [health, fisher, diagnosis])
-            curve = 100 * health.history.series("one_sided")
-            right.plot(health.history.steps, curve, color=colour, label=None if seed else name)
-        left.bar_label(left.bar(name, 100 * mean(accuracy), color=colour), fmt="%.1f%%")
-        rows.append(f"{name:<12}{mean(accuracy):>14.1%}{mean(one_sided):>20.1%}")
-
-    print(f"\n{DEPTH} x {width} {type(activation).__name__}, mean of {seeds} seed(s)")
-    print(f"{'test accuracy':>26}{'one-sided neurons':>20}", *rows, sep="\n")
-    left.set(ylabel="test accuracy (%)", ylim=(0, 105))
-    right.set(xlabel="step", ylabel="one-sided neurons (%)", ylim=(-2, 102))
-    right.legend()
-    report = write_report(out / "demo.html", runs)
-    figure.savefig(out / "demo.png", dpi=120)
-    print(f"\nSaved {out / 'demo.png'} and {report}")
+    axes.set(xlabel="Task (new random labels each time)", ylabel="Accuracy while learning (%)", ylim=(0, 100))
+    axes.locator_params(axis="x", integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False, reverse=True)
+    out.mkdir(parents=True, exist_ok=True)
+    figure.savefig(out / "demo.png", dpi=110)
+    print(f"Saved {out / 'demo.png'}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder; by default, scikit-learn's digits")
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--out", type=Path, default=Path("outputs"))
+    parser.add_argument("--tasks", type=int, default=25)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("outputs"), help="folder for the plot")
     arguments = parser.parse_args()
-    if arguments.seeds < 1:
-        parser.error("--seeds must be 1 or more")
+    if arguments.tasks < 1:
+        parser.error("--tasks must be 1 or more")
+    # The net is too small to gain from more threads, or from a GPU.
+    torch.set_num_threads(1)
     logging.disable(logging.INFO)
-    warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec)")
-    try:
-        main(**vars(arguments))
-    except DatasetError as error:
-        parser.error(str(error))
+    warnings.filterwarnings("ignore", ".*(LeafSpec|GPU available but not used)")
+    main(**vars(arguments))

@@ -120,8 +120,8 @@ def main() -> None:
             row |= summary(field, [run.results[field] for run in runs[name]])
         rows.append(row | {"held-out accuracy by setting": tried})
     details = {"data": options.data.name, "run": f"{options.seeds} seed(s), {options.epochs} epoch(s)"}
-    publish(rows, details | environment(data.test_images.device), options.output / "dropout_noisy.csv")
-    plot(runs, options.output / "dropout_noisy.png")
+    publish(rows, details | environment(data.test_images.device), options.out / "dropout_noisy.csv")
+    plot(runs, options.out / "dropout_noisy.png")
 
 
 if __name__ == "__main__":

@@ -53,8 +53,8 @@ def main() -> None:
         print(f"Training at rate {rate}", flush=True)
         rows.append(measure(rate, data, options.epochs, options.seeds))
     details = {"data": options.data.name, "run": f"{options.seeds} seed(s), {options.epochs} epoch(s)"}
-    publish(rows, details | environment(data.test_images.device), options.output / "dropout_rates.csv")
-    plot(rows, options.output / "dropout_rates.png")
+    publish(rows, details | environment(data.test_images.device), options.out / "dropout_rates.csv")
+    plot(rows, options.out / "dropout_rates.png")
     for mode in MODES:
         _, least = min((row[mode], row["rate"]) for row in rows)
         print(f"{mode}: least at rate {least}, {'inside' if least in REPORTED else 'outside'} 0.2 to 0.3")

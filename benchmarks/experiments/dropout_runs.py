@@ -1,39 +1,30 @@
 """What the two dropout experiments share: their options, data and training."""
 
 import argparse
-import logging
 import statistics
-import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from benchmarks.harness.data import Batches
-from benchmarks.harness.datasets import FASHION_MNIST, DatasetError, Splits, load_idx_folder
+from benchmarks.harness.datasets import DatasetError, Splits, load_idx_folder
+from benchmarks.harness.flags import experiment_parser, positive
 from benchmarks.harness.results import standard_error
 from benchmarks.harness.spec import Method, Task
-from benchmarks.harness.train_lightning import Supervised
+from benchmarks.harness.train_lightning import run_trainer
 from ebr_lightning.metrics import FisherInformation
 
 
 def start(description: str | None, epochs: int) -> tuple[argparse.Namespace, Splits]:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="folder of Fashion-MNIST or MNIST")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=epochs)
-    parser.add_argument(
-        "--output", type=Path, default=Path("outputs"), help="folder for the CSV and the plot"
-    )
+    parser = experiment_parser(description)
+    parser.add_argument("--epochs", type=positive, default=epochs)
+    parser.set_defaults(seeds=3)
     options = parser.parse_args()
-    if min(options.seeds, options.epochs) < 1:
-        parser.error("--seeds and --epochs must be 1 or more")
+    if options.quick:
+        options.seeds = options.epochs = 1
     torch.set_num_threads(1)
-    for name in ("lightning.pytorch", "pytorch_lightning"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
     try:
         return options, load_idx_folder(options.data)
     except DatasetError as error:
@@ -43,9 +34,7 @@ def start(description: str | None, epochs: int) -> tuple[argparse.Namespace, Spl
 def fit(
     net: nn.Module, task: Task, images: Tensor, labels: Tensor, callbacks: Iterable[Callback] = ()
 ) -> None:
-    batches = Batches(images, labels, task.batch_size)
-    trainer = Trainer(accelerator="cpu", max_epochs=task.epochs, callbacks=list(callbacks), barebones=True)
-    trainer.fit(Supervised(net, task, Method(), len(batches)), batches)
+    run_trainer(net, task, Method(), Batches(images, labels, task.batch_size), callbacks)
 
 
 @torch.no_grad()

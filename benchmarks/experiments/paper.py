@@ -29,9 +29,8 @@ METHODS = {
     "dropout": Method(dropout=0.5),
     "BatchNorm": Method(batch_norm=True),
     "Eq. 1": equation_1(1.0),
-    "defaults": Method(penalty={}),
 }
-_MAIN_METHODS = {name: METHODS[name] for name in ("none", "BatchNorm", "Eq. 1", "defaults")}
+_MAIN_METHODS = {name: METHODS[name] for name in ("none", "BatchNorm", "Eq. 1")}
 
 _NOISE_LEVELS = (0, 0.1, 0.25, 0.5, 0.75, 1, 2, 3, 4)
 # The validation accuracies of the paper's Table 1.

@@ -1,35 +1,46 @@
-"""ReDo, from "The Dormant Neuron Phenomenon in Deep Reinforcement Learning" (Sokar et al., 2023)."""
+"""ReDo, from "The Dormant Neuron Phenomenon in Deep Reinforcement Learning" (Sokar et al., 2023).
+
+Layers may hold several stacked nets. A mask or an activity is [nets, neurons].
+"""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-
-from benchmarks.harness.stacked import StackedMLP
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 INTERVAL = 200
 DORMANT_SCORE = 0.1
 
 
+def is_dormant(activity: Tensor, score: float | Tensor = DORMANT_SCORE) -> Tensor:
+    """Which neurons have at most `score` times the mean activity of their layer."""
+    return activity <= score * activity.mean(1, keepdim=True)
+
+
 @torch.no_grad()
-def recycle_dormant_neurons(
-    model: StackedMLP, fresh: StackedMLP, optimizer: torch.optim.Optimizer, pre_activations: Sequence[Tensor]
+def recycle(
+    layers: Sequence[nn.Module],
+    masks: Sequence[Tensor],
+    fresh: Sequence[tuple[Tensor, Tensor]],
+    optimizer: Optimizer,
 ) -> None:
-    """Gives dormant neurons the incoming weights of `fresh`, zero outgoing ones, and empty Adam moments."""
-    dormant = []
-    for z in pre_activations:
-        activity = model.activate(z).abs().mean(1).view(model.nets, -1)
-        dormant.append(activity <= DORMANT_SCORE * activity.mean(1, keepdim=True))
+    """Gives the masked neurons new incoming weights, zero outgoing ones, and empty optimizer moments.
+
+    `masks` and `fresh` have an entry for each layer but the last: its new weight rows and biases.
+    """
 
     def moments(parameter: Tensor) -> list[Tensor]:
         return [value for value in optimizer.state[parameter].values() if value.shape == parameter.shape]
 
-    for layer, new_layer, neurons in zip(model.layers, fresh.layers, dormant, strict=False):
-        rows = neurons.flatten()
-        for parameter, new in zip(layer.parameters(), new_layer.parameters(), strict=True):
-            parameter[rows] = new[rows]
+    for layer, mask, new_rows in zip(layers[:-1], masks, fresh, strict=True):
+        rows = mask.flatten().nonzero()[:, 0]
+        for parameter, new in zip((layer.weight, layer.bias), new_rows, strict=True):
+            parameter.index_copy_(0, rows, new)
             for moment in moments(parameter):
-                moment[rows] = 0
-    for layer, neurons in zip(model.layers[1:], dormant, strict=True):
+                moment.index_fill_(0, rows, 0)
+    for layer, mask in zip(layers[1:], masks, strict=True):
+        (nets, width), (net, neuron) = mask.shape, mask.nonzero().T
         for tensor in (layer.weight, *moments(layer.weight)):
-            tensor.unflatten(0, (model.nets, -1)).masked_fill_(neurons[:, None], 0)
+            # The last axis holds the kernel of a convolution, or the positions of a flattened one.
+            tensor.view(nets, len(tensor) // nets, width, -1)[net, :, neuron] = 0

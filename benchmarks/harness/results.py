@@ -1,56 +1,68 @@
 """Measurements in a CSV file that survives an interruption, and the tables made from them."""
 
 import csv
+import hashlib
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
 from benchmarks.harness.spec import Measurement
+from benchmarks.harness.tables import write_csv
 
 # Measurements by task and method.
 Grid = dict[str, dict[str, list[Measurement]]]
 
-_COLUMNS = ["task", "method", "settings", *Measurement._fields, "hardware", "versions"]
+Record = TypeVar("Record", bound=NamedTuple)
+
+_PARSERS = {int: int, float: float, tuple[float, ...]: lambda text: tuple(map(float, text.split()))}
 
 
-class Results:
-    """Rows are found by `settings`, a digest of all that decides a run, so a changed run is never reused."""
+def digest(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
 
-    def find(self, settings: str, seeds: Sequence[int]) -> list[Measurement]:
+class Results(Generic[Record]):
+    """Rows are found by `settings`, a digest of all that decides a run, so a changed run is never reused.
+
+    `record` is a named tuple of numbers and tuples of floats, and has a `seed`.
+    """
+
+    def __init__(self, path: Path, record: type[Record]) -> None:
+        self.path, self.record = path, record
+        self._columns = ["task", "method", "settings", *record._fields, "hardware", "versions"]
+        self._rows = self._read()
+
+    def find(self, settings: str, seeds: Sequence[int]) -> list[Record]:
+        kinds = self.record.__annotations__
         return [
-            Measurement(
-                int(row["seed"]), int(row["epoch"]), *(float(row[name]) for name in Measurement._fields[2:])
-            )
-            for row in self._read()
+            self.record(*(_PARSERS[kind](row[name]) for name, kind in kinds.items()))
+            for row in self._rows
             if row["settings"] == settings and int(row["seed"]) in seeds
         ]
 
-    def add(self, labels: Mapping[str, str], measurements: Iterable[Measurement]) -> None:
-        """The file is replaced in one step, so it always holds whole runs."""
+    def add(self, labels: Mapping[str, str], records: Iterable[Record]) -> None:
         new = [
-            {**labels, **{name: f"{value:.5g}" for name, value in each._asdict().items()}}
-            for each in measurements
+            {**labels, **{name: _text(value) for name, value in each._asdict().items()}} for each in records
         ]
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_suffix(".partial")
-        with partial.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
-            writer.writeheader()
-            writer.writerows([*self._read(), *new])
-        partial.replace(self.path)
+        self._rows = [*self._read(), *new]
+        write_csv(self.path, self._columns, self._rows)
 
     def _read(self) -> list[dict[str, str]]:
         if not self.path.exists():
             return []
         with self.path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.DictReader(file)
-            if reader.fieldnames != _COLUMNS:
+            if reader.fieldnames != self._columns:
                 raise ValueError(f"{self.path} is not a results file. Move it, or choose another --out.")
             return list(reader)
+
+
+def _text(value: float | tuple[float, ...]) -> str:
+    if isinstance(value, tuple):
+        return " ".join(f"{each:.4g}" for each in value)
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def final(measurements: Iterable[Measurement], field: str = "test_score") -> list[float]:
@@ -80,3 +92,9 @@ def small_cell(values: Sequence[float]) -> str:
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def save_and_print(text: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text + "\n", encoding="utf-8")
+    print(text)

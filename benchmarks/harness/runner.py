@@ -1,11 +1,11 @@
 """The command-line options that the experiments share, and the loop that runs whatever is not yet on disk."""
 
 import argparse
+import contextlib
 import dataclasses
-import hashlib
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -13,11 +13,12 @@ import torch
 from benchmarks.harness import datasets, synthetic, train_lightning
 from benchmarks.harness.data import prepare
 from benchmarks.harness.datasets import Splits
-from benchmarks.harness.results import Results
+from benchmarks.harness.flags import experiment_parser, positive
+from benchmarks.harness.results import Results, digest, save_and_print
 from benchmarks.harness.spec import Measurement, Method, Task
+from benchmarks.harness.stacked_penalty import default_constants
 from benchmarks.harness.timing import environment
-from benchmarks.harness.train_stacked import StackedRun, default_strengths
-from ebr_lightning import options
+from benchmarks.harness.train_stacked import StackedRun
 from ebr_lightning.centering import limit
 from ebr_lightning.centering import start as centering
 
@@ -32,37 +33,38 @@ LOADERS: dict[str, Callable[[Path], Splits]] = {
 }
 
 # The defaults were chosen on seeds below this one.
-_FIRST_TEST_SEED = 100
+FIRST_TEST_SEED = 100
 _QUICK_SAMPLES = (2000, 500)
 # Beyond this many hidden neurons, a stack's activations fall out of a CPU's cache.
 _STACK_NEURONS = {"cpu": 3000, "cuda": 100_000}
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    options = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    options = experiment_parser(description)
     add = options.add_argument
-    add("--data", type=Path, default=datasets.FASHION_MNIST, help="the data set's folder")
-    add(
-        "--out",
-        type=Path,
-        default=Path("outputs"),
-        help="where results go; finished runs there are reused",
-    )
-    add("--seeds", type=_positive, help="seeds for every row, in place of the counts that suit a CPU")
-    add("--epochs", type=_positive, help="epochs for every row")
+    add("--epochs", type=positive, help="epochs for every row")
     add("--device", type=torch.device, default="cpu")
     add("--float32", action="store_true", help="no bfloat16 in wide matrix products; faster on older CPUs")
     add("--validation", action="store_true", help="score on a sixth of the training set, with other seeds")
-    add("--quick", action="store_true", help="one epoch on 2,000 images and one seed, to check that all runs")
     return options
 
 
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-    return int(text)
+def load(dataset: str, folder: Path) -> Splits:
+    """The data set, or an exit with a message that says where to get it."""
+    try:
+        return LOADERS[dataset](folder)
+    except datasets.DatasetError as error:
+        sys.exit(str(error))
+
+
+@contextlib.contextmanager
+def without_subnormals() -> Iterator[None]:
+    """Vanishing gradients pass through the subnormal range, where a CPU is many times slower."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 class Runner:
@@ -71,7 +73,7 @@ class Runner:
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self.options = options
         self.stem = options.out / (name + "_validation" * options.validation + "_quick" * options.quick)
-        self.results = Results(self.stem.with_suffix(".csv"))
+        self.results = Results(self.stem.with_suffix(".csv"), Measurement)
         self._loaded: dict[str, Splits] = {}
 
     def run(
@@ -82,7 +84,7 @@ class Runner:
         if options.quick:
             task, seeds = dataclasses.replace(task, epochs=1, samples=_QUICK_SAMPLES), 1
         task = dataclasses.replace(task, epochs=options.epochs or task.epochs)
-        first = 0 if options.validation else _FIRST_TEST_SEED
+        first = 0 if options.validation else FIRST_TEST_SEED
         wanted = range(first, first + (options.seeds or seeds))
         settings = self._digest(task, method, every_epoch)
         done = {each.seed for each in self.results.find(settings, wanted)}
@@ -100,35 +102,27 @@ class Runner:
         return self.results.find(settings, wanted)
 
     def report(self, text: str) -> None:
-        self.stem.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
-        print(text)
+        save_and_print(text, self.stem.with_suffix(".md"))
 
     def _train(
         self, task: Task, method: Method, seeds: Sequence[int], every_epoch: bool
     ) -> list[Measurement]:
         options = self.options
         if task.dataset not in self._loaded:
-            try:
-                self._loaded[task.dataset] = LOADERS[task.dataset](options.data)
-            except datasets.DatasetError as error:
-                sys.exit(str(error))
+            self._loaded[task.dataset] = load(task.dataset, options.data)
         prepared = prepare(self._loaded[task.dataset], task, options.validation)
         data = Splits(*(each.to(options.device) for each in prepared))
-        # Vanishing gradients pass through the subnormal range, where a CPU is many times slower.
-        torch.set_flush_denormal(True)
-        try:
+        with without_subnormals():
             if task.stacked:
                 return StackedRun(task, method, data, seeds, not options.float32).train(every_epoch)
             return [train_lightning.train(task, method, data, seed, not options.float32) for seed in seeds]
-        finally:
-            torch.set_flush_denormal(False)
 
     def _digest(self, task: Task, method: Method, every_epoch: bool) -> str:
         parts: list[object] = [task, method, every_epoch, self.options.float32]
-        if method.penalty is not None:
-            parts += [default_strengths(task), options.THRESHOLD_FRACTION]
+        if method.has_default_strength:
+            parts.append(default_constants())
         if method.center:
             parts += [centering.BOUNDED_SPREAD, centering.UNBOUNDED_MEAN, centering.UNBOUNDED_SPREAD]
         if method.limit_steps:
             parts.append(limit.STEP_LIMIT)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+        return digest(parts)

@@ -66,6 +66,10 @@ class Method:
     weight_decay: float = 0.0
     early_stopping: bool = False
 
+    @property
+    def has_default_strength(self) -> bool:
+        return self.penalty is not None and "strength" not in self.penalty
+
 
 class Measurement(NamedTuple):
     """One net after one epoch. A score is accuracy, or R² for regression; neurons are judged on test data."""

@@ -56,6 +56,7 @@ class StackedMLP(nn.Module):
         for layer, norm in zip(self.layers, self.norms, strict=False):
             pre_activations.append(norm(layer(x)))
             x = self.activate(pre_activations[-1])
+            self.last_activation = x
             if self.dropout and self.training:
                 x = x * _dropout_mask(x, self.dropout)
         return self.layers[-1](x).unflatten(0, (self.nets, -1)), pre_activations

@@ -14,9 +14,16 @@ def publish(rows: Sequence[Row], details: Row, path: Path) -> None:
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, [*columns, *details], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({**row, **details} for row in rows)
+    write_csv(path, [*columns, *details], [{**row, **details} for row in rows])
     print(f"\n{'; '.join(map(str, details.values()))}\nSaved {path}")
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:
+    """The file is replaced in one step, so an interruption never leaves half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    partial.replace(path)

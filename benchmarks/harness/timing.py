@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.harness.flags import base_parser
+
 
 def interleaved(
     runs: Mapping[str, Callable[[], object]], rounds: int, device: torch.device, calls: int = 1
@@ -66,11 +68,9 @@ def replayable(run: Callable[[], None]) -> Callable[[], None]:
 
 
 def common_arguments(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="do less, in under two minutes")
+    parser = base_parser(description)
     parser.add_argument("--seconds", type=float, default=5, help="timing budget for each case")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--out", type=Path, default=Path("outputs"), help="folder for the results")
     return parser
 
 

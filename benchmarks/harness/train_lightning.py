@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -50,19 +51,31 @@ def fit(task: Task, method: Method, data: Splits, seed: int, bfloat16: bool) -> 
         callbacks.append(EBRCallback(verbose=False, **method.penalty))
     if method.center:
         callbacks.append(CenteringCallback(step_limit=STEP_LIMIT if method.limit_steps else None))
+    run_trainer(net, task, method, batches, callbacks, bfloat16)
+    return net.to(images.device)
+
+
+def run_trainer(
+    net: nn.Module,
+    task: Task,
+    method: Method,
+    batches: Batches,
+    callbacks: Iterable[Callback],
+    bfloat16: bool = False,
+) -> None:
+    device = batches.inputs.device
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
         Trainer(
-            accelerator=images.device.type,
-            devices=1 if images.is_cpu else [images.device.index],
+            accelerator=device.type,
+            devices=1 if device.type == "cpu" else [device.index],
             precision="bf16-mixed" if bfloat16 else "32-true",
             max_epochs=task.epochs,
-            callbacks=callbacks,
+            callbacks=list(callbacks),
             barebones=True,
         ).fit(Supervised(net, task, method, len(batches)), batches)
-    return net.to(images.device)
 
 
 def train(task: Task, method: Method, data: Splits, seed: int, bfloat16: bool) -> Measurement:

@@ -14,8 +14,8 @@ from benchmarks.harness.datasets import Splits
 from benchmarks.harness.models import build
 from benchmarks.harness.spec import TRAIN_SAMPLE, Measurement, Method, Task, make_optimizer
 from benchmarks.harness.stacked import StackedMLP, cross_entropies
+from benchmarks.harness.stacked_penalty import DefaultPenalties
 from ebr_lightning import StepLimit, center_hyperplanes, evidence_penalty
-from ebr_lightning.options import default_strength
 
 _PATIENCE = 10
 _SATURATED = 0.9
@@ -38,6 +38,9 @@ class StackedRun:
         self.test_set = data.test_images.flatten(1).to(images.dtype), data.test_labels
         self.model = self._new_model(seeds)
         self.optimizer, self.schedule = make_optimizer(self.model, task, method, len(self.batches))
+        self.default_penalties = DefaultPenalties(
+            len(seeds), task.activation == "tanh", 0, **method.penalty or {}
+        )
         if method.limit_steps:
             StepLimit(self.model, self.optimizer)
 
@@ -89,16 +92,25 @@ class StackedRun:
                 step += 1
                 # Recycled neurons get a whole interval to recover before the net is judged.
                 if self.method.redo and step % redo.INTERVAL == 0 and step + redo.INTERVAL <= steps:
-                    fresh = self._new_model([seed + 1000 * step for seed in self.seeds])
-                    redo.recycle_dormant_neurons(self.model, fresh, self.optimizer, pre_activations)
+                    self._redo(self._new_model([seed + 1000 * step for seed in self.seeds]), pre_activations)
             yield epoch
+
+    @torch.no_grad()
+    def _redo(self, fresh: StackedMLP, pre_activations: list[Tensor]) -> None:
+        activities = [self.model.activate(z).abs().mean(1).view(fresh.nets, -1) for z in pre_activations]
+        masks = [redo.is_dormant(each) for each in activities]
+        new_rows = [
+            (layer.weight[mask.flatten()], layer.bias[mask.flatten()])
+            for layer, mask in zip(fresh.layers, masks, strict=False)
+        ]
+        redo.recycle(self.model.layers, masks, new_rows, self.optimizer)
 
     def _penalty(self, pre_activations: list[Tensor]) -> Tensor | float:
         method, total = self.method, 0.0
-        if method.penalty is not None:
-            # Given only a stacked tensor, the function knows neither the activation nor one net's width.
-            for z, strength in zip(pre_activations, default_strengths(self.task), strict=True):
-                total += evidence_penalty(z, neuron_dim=0, **{"strength": strength, **method.penalty})
+        if method.has_default_strength:
+            total += self.default_penalties(pre_activations, self.model.last_activation)
+        elif method.penalty is not None:
+            total += sum(evidence_penalty(z, neuron_dim=0, **method.penalty) for z in pre_activations)
         if method.l1:
             total += method.l1 * sum(layer.weight.abs().sum() for layer in self.model.layers[:-1])
         if method.l2:
@@ -134,7 +146,3 @@ class StackedRun:
             sum(saturated) / (len(inputs) * sum(self.task.widths)),
             1 - two_sided.to(all_logits.dtype).mean(1),
         )
-
-
-def default_strengths(task: Task) -> list[float]:
-    return [default_strength(task.activation == "tanh", width) for width in task.widths]

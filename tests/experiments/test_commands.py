@@ -3,11 +3,12 @@ import re
 
 import pytest
 
+from benchmarks.__main__ import commands
 from benchmarks.experiments import paper, suite
 from benchmarks.experiments.suite_tasks import HARD, ORDINARY, SMALL_LOSSES
 from benchmarks.harness.results import cell
 from benchmarks.harness.train_stacked import StackedRun
-from ebr_lightning import options
+from ebr_lightning.regularizer import strength
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_an_interrupted_run_resumes_and_changed_defaults_run_again(places, tmp_p
     suite.main([*command, "--seeds", "2"])
     assert trained[2:] == [(None, [101]), ({}, [100, 101])]
     assert len(rows_of(tmp_path / "suite.csv")) == 4
-    monkeypatch.setattr(options, "BOUNDED_STRENGTH", 7.0)
+    monkeypatch.setattr(strength, "GAIN", 7.0)
     suite.main([*command, "--seeds", "2"])
     assert trained[4:] == [({}, [100, 101])]
 
@@ -68,3 +69,10 @@ def test_missing_data_and_foreign_files_stop_with_a_message(places, tmp_path):
 def test_a_cell_shows_the_standard_error():
     assert cell([0.7, 0.9]) == "0.800 ±0.100"
     assert cell([0.8]) == cell([0.799, 0.801]) == "0.800"
+
+
+def test_the_list_of_commands_names_every_experiment_with_its_summary():
+    listed = commands()
+    assert {"benchmarks.speed.kernels", "benchmarks.experiments.plasticity"} <= listed.keys()
+    assert "benchmarks.experiments.suite_tasks" not in listed
+    assert listed["benchmarks.experiments.suite"] == suite.__doc__.splitlines()[0]

@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks.experiments.paper import equation_1
 from benchmarks.experiments.suite_tasks import RECIPE
-from benchmarks.harness import redo, train_lightning
+from benchmarks.harness import train_lightning
 from benchmarks.harness.data import prepare
 from benchmarks.harness.datasets import Splits, load_idx_folder
 from benchmarks.harness.models import build
@@ -82,7 +82,7 @@ def test_redo_recycles_a_dead_neuron_and_keeps_the_function(data):
     second = run.model.layers[1]
     second.bias.detach()[8] = -100
     logits, pre_activations = run.model(run.first_batch)
-    redo.recycle_dormant_neurons(run.model, fresh.model, run.optimizer, pre_activations)
+    run._redo(fresh.model, pre_activations)
     torch.testing.assert_close(run.model(run.first_batch)[0], logits)
     assert (second.weight == fresh.model.layers[1].weight).all(1).nonzero().tolist() == [[8]]
     assert not run.optimizer.state[second.weight]["exp_avg_sq"][8].any()

@@ -1,0 +1,58 @@
+"""The penalty of a stack of nets, in which each net gets the gradient that it would get alone."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ebr_lightning import evidence_penalty, options
+from ebr_lightning.regularizer import strength
+from ebr_lightning.regularizer.strength import Listener, TaskScale
+from ebr_lightning.regularizer.table import Layer
+
+
+def default_constants() -> dict[str, float]:
+    """The numbers that decide what `EBRCallback()` does."""
+    found = vars(options) | vars(strength)
+    return {name: value for name, value in found.items() if name.isupper() and isinstance(value, float | int)}
+
+
+def scaled_penalty(z: Tensor, factors: Tensor, neuron_dim: int, **settings: Any) -> Tensor:
+    """`evidence_penalty`, with its gradient multiplied by each net's factor."""
+    column = factors.repeat_interleave(z.shape[neuron_dim] // len(factors))
+    # The value stays `z`, and the gradient reaches `z` through the weight.
+    scaled = z.detach().lerp(z, column.to(z).view(-1, *[1] * (z.ndim - 1 - neuron_dim)))
+    return evidence_penalty(scaled, neuron_dim=neuron_dim, **settings)
+
+
+class DefaultPenalties:
+    """`EBRCallback()` would take a stack for one wide net. This gives each net its own default strength."""
+
+    def __init__(self, nets: int, is_bounded: bool, neuron_dim: int, **settings: Any) -> None:
+        self.scales = [TaskScale() for _ in range(nets)]
+        self.is_bounded, self.neuron_dim, self.settings = is_bounded, neuron_dim, settings
+
+    def __call__(self, pre_activations: Sequence[Tensor], last_activation: Tensor) -> Tensor:
+        widths = [z.shape[self.neuron_dim] // len(self.scales) for z in pre_activations]
+        # In a plain chain, every layer has the last one's factor.
+        last = Layer("last", "", widths[-1], rule=None, follows_task=True, is_bounded=self.is_bounded)
+        for scale in self.scales:
+            if scale.has_news:
+                scale.update(is_synced=False)
+        factors = torch.tensor(
+            [scale.factor(last, len(widths)) for scale in self.scales], dtype=torch.float64
+        )
+        total = 0
+        for z, width in zip(pre_activations, widths, strict=True):
+            default = options.default_strength(self.is_bounded, width)
+            total = total + scaled_penalty(z, factors, self.neuron_dim, strength=default, **self.settings)
+        for net, scale in enumerate(self.scales):
+            if scale.advance():
+                listener = scale.measure(total, {last: frozenset()}).listener(last, call=0)
+                last_activation.register_hook(functools.partial(self._report, listener, net))
+        return total
+
+    def _report(self, listener: Listener, net: int, gradient: Tensor) -> None:
+        listener(gradient.chunk(len(self.scales), self.neuron_dim)[net].abs().sum())
