@@ -75,7 +75,11 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
                 arguments = node, mask, z.ndim + site.axes[0], tuple(site.kind.squash)  # type: ignore[operator]
                 new = [user.graph.call_function(_sums, arguments), user.graph.call_function(_shape, (node,))]
             else:  # a copy, as a later operation may overwrite it
-                new = [user.graph.call_function(torch.clone, (node,))]
+                # Inductor runs convolutions channels-last, and would otherwise transpose for this output.
+                layout: Any = (
+                    {"memory_format": torch.channels_last} if z.ndim == 4 and site.axes == (-3,) else {}
+                )
+                new = [user.graph.call_function(torch.clone, (node,), layout)]
         position, *_ = [_hand_out(each, reader) for each in new]
         gauge: Any = reader.gauges.get(user.graph)
         has_slot = gauge is not None and from_end < len(reader.values[gauge])

@@ -1,6 +1,7 @@
 """A compiled model is penalized exactly as an eager one, at every step."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -57,10 +58,13 @@ def compare(model, inputs, backend="aot_eager", compiler=None, **options):
 class Spelled(nn.Module):
     def __init__(self, activation):
         super().__init__()
+        # In torch 2.11, torch.compile cannot call a tensor's method that a module holds as an attribute.
+        self.method = activation.__name__ if inspect.ismethoddescriptor(activation) else None
         self.linear, self.activation = nn.Linear(5, 5), activation
 
     def forward(self, x):
-        return self.activation(self.linear(x))
+        z = self.linear(x)
+        return getattr(z, self.method)() if self.method else self.activation(z)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
