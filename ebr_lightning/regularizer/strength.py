@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ebr_lightning._core.ranks import gathered
+from ebr_lightning.options import UNBOUNDED_STRENGTH, default_strength
 from ebr_lightning.regularizer.table import Layer
 
 # Makes the factor about 1 for cross-entropy, early in training.
@@ -72,7 +73,11 @@ class TaskScale:
             return float(self._has_no_task)
         if layer.is_bounded and depth < _DEEP:
             return GAIN * min(size, early_peak) * (size / peak) ** RETREAT * (depth / _DEEP) ** 4
-        return GAIN * size * (size / peak) ** RETREAT
+        factor = GAIN * size * (size / peak) ** RETREAT
+        if not layer.is_bounded and depth >= 3 * _DEEP:
+            # The rows that each layer shuts out add up with depth, so none gets more than a narrow one does.
+            factor *= min(UNBOUNDED_STRENGTH / default_strength(False, layer.width), 1)
+        return factor
 
     def advance(self) -> bool:
         """Counts a penalty, on every rank alike. Returns whether to `measure` it."""

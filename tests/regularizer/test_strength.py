@@ -269,3 +269,12 @@ def test_a_shallow_tanh_net_under_a_loss_whose_gradient_never_falls():
         return loss.item()
 
     assert sum(error(seed, None) for seed in range(3)) < 1.1 * sum(error(seed, 0) for seed in range(3))
+
+
+@pytest.mark.parametrize(("depth", "base"), [(14, 0.0003 * 32), (15, 0.003)])
+def test_a_very_deep_relu_net_gets_a_narrow_ones_base(depth, base):
+    model = mlp(nn.ReLU, (3, *[32] * depth, 1))
+    strength = settled_strength(model, lambda net, x: net(x).sum())
+    # Each of the 64 rows sends the head's weights back as its gradient.
+    size = 64 * model[-1].weight.abs().sum().item() / math.sqrt(32)
+    assert strength == pytest.approx(base * GAIN * size, rel=1e-4)
