@@ -1,4 +1,4 @@
-"""Chooses the back end for a tensor: a module with the functions of `reference`, and `FUSE_FROM`."""
+"""Chooses the back end for a tensor. Each is a module with `FUSE_FROM` and the functions of `reference`."""
 
 import functools
 import importlib
@@ -42,6 +42,7 @@ def backend_name(backend: Backend, tensor: Tensor) -> Literal["numba", "triton",
 
 
 def select(backend: Backend, tensor: Tensor) -> ModuleType:
+    """The module of the back end that `backend_name` names."""
     name = backend_name(backend, tensor)
     return reference if name == "torch" else _module(name)
 
@@ -50,12 +51,13 @@ def worth_fusing(tensor: Tensor) -> bool:
     """Whether a layer is large enough to repay an autograd node of its own."""
     if tensor.numel() < reference.FUSE_FROM:
         return False
-    # Not through `select`, which would load Numba, or warn, for a caller who has chosen PyTorch.
+    # This avoids `select`, which would load Numba or warn even if the caller has chosen PyTorch.
     takes_triton = tensor.is_cuda and _obstacle("triton", tensor) is None
     return not takes_triton or tensor.numel() >= _module("triton").FUSE_FROM
 
 
 def _insist(kernels: Kernels, tensor: Tensor) -> None:
+    """Raises if the back end that the caller asked for cannot run on this tensor."""
     if kernels not in _MODULES:
         raise ValueError(f"backend must be 'auto', 'numba', 'triton' or 'torch', not {kernels!r}.")
     if tensor.dtype not in _DTYPES:
@@ -79,6 +81,7 @@ def _insist(kernels: Kernels, tensor: Tensor) -> None:
 
 
 def _obstacle(kernels: Kernels, tensor: Tensor) -> str | None:
+    """Why these kernels cannot run on this tensor, or None if they can."""
     if is_traced() or not is_plain(tensor):
         return why_not_plain(tensor)
     if kernels == "numba":

@@ -17,13 +17,14 @@ def activate_in_place_with_sums(
     if activation.saves_output or not owns_its_memory(z):
         y, sums = activate_with_sums(z.clone(), neuron_dim, activation, mask, backend)
         return z.copy_(y), sums
-    # Nothing else can see this memory, so backward keeps it and `z` moves to the output's: no copy.
+    # No other tensor can see the memory of `z`. So backward keeps that memory, and `z` takes over the
+    # output's, which saves both copies.
     y, sums = activate_with_sums(_Release.apply(z), neuron_dim, activation, mask, backend)
     return _Adopt.apply(z, y), sums
 
 
 class _Release(torch.autograd.Function):
-    """The same values and history under a version counter of their own."""
+    """An alias of `z` with its own version counter, so that autograd accepts it after `z` is overwritten."""
 
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ class _Release(torch.autograd.Function):
 
 
 class _Adopt(torch.autograd.Function):
-    """`z.copy_(y)` by taking over the memory of `y`."""
+    """Has the effect of `z.copy_(y)`, but points `z` at the memory of `y` in place of copying."""
 
     @staticmethod
     def forward(ctx: Any, z: Tensor, y: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ SOFTPLUS_LINEAR_FROM = 20.0
 
 
 def activate(z: Tensor, parameter: float, NAME: str) -> Tensor:
+    """The activation's output. NAME and `parameter` are the fields of `Activation`."""
     if NAME == "tanh":
         y = ops.tanh(z)
     elif NAME == "sigmoid":
@@ -104,6 +105,7 @@ def through_activation(grad: Tensor, saved: Tensor, parameter: float, NAME: str)
 
 
 def gate_slope(z: Tensor, value: Tensor, NAME: str) -> Tensor:
+    """The derivative of `gate` at `z`, where its value is `value`."""
     if NAME == "gelu":
         slope = ops.exp(z * z * -0.5) * NORMAL_PEAK
     elif NAME == "gelu_tanh":
@@ -132,6 +134,7 @@ def squash(x: Tensor, CURVE: str) -> Tensor:
 
 
 def through_squash(grad: Tensor, evidence: Tensor, CURVE: str) -> Tensor:
+    """`grad` times the derivative of `squash`, at the point where its output is `evidence`."""
     if CURVE == "tanh":
         grad = grad * (1 - evidence * evidence)
     elif CURVE == "softsign":
@@ -142,7 +145,10 @@ def through_squash(grad: Tensor, evidence: Tensor, CURVE: str) -> Tensor:
 
 
 def evidence_of(saved: Tensor, gain: float, center: float, CURVE: str, ACTIVATION: str) -> Tensor:
-    """`saved` is as in `through_activation`. ACTIVATION is "none" if the pass computes no activation."""
+    """Each element's signed evidence.
+
+    `saved` is as in `through_activation`. ACTIVATION is "none" if the pass computes no activation.
+    """
     if ACTIVATION == "tanh":
         evidence = saved
     elif ACTIVATION == "sigmoid":
@@ -166,7 +172,11 @@ def neuron_penalty(
     positive: Tensor, negative: Tensor, rows: Tensor,
     strength: Tensor, threshold: Tensor, fraction: Tensor, softmin: Tensor, revive: Tensor, two_sided: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """From a neuron's sums and `Rule`: penalty, shortfall, whether it has rows, and the sums' gradient."""
+    """Takes a neuron's three sums and the fields of its `Rule`.
+
+    Returns its penalty, its shortfall, 1 if it has rows, the penalty's slopes in the positive and in the
+    negative sum, and the revival that is added to each row's gradient.
+    """
     seen = ops.where(rows > 0, 1.0, 0.0)
     rows = ops.at_least(rows, 1.0)
     required = threshold + fraction * rows
@@ -175,7 +185,7 @@ def neuron_penalty(
     short_p, short_q = ops.at_least(-slack_p, 0.0), ops.at_least(-slack_q, 0.0)
     worst = ops.at_least(short_p, short_q)
 
-    # The minimum's third term is 0, whose softmin weight is 1.
+    # The reward is the minimum of both slacks and 0, as a weighted mean. Softmin gives the 0 a weight of 1.
     weight_p = minimum_weight(slack_p, worst, softmin)
     weight_q = minimum_weight(slack_q, worst, softmin) * two_sided
     weights = weight_p + weight_q + ops.where(worst > 0, softmin, 1.0)
@@ -189,6 +199,7 @@ def neuron_penalty(
 
 
 def minimum_weight(slack: Tensor, worst: Tensor, softmin: Tensor) -> Tensor:
+    """A slack's weight in the mean. For the hard minimum, that is 1 for the lowest and 0 for the others."""
     return ops.where(softmin > 0, ops.exp(-slack * SOFTMIN_SHARPNESS), ops.where(slack == -worst, 1.0, 0.0))
 
 

@@ -26,7 +26,7 @@ def activate_with_sums(
 ) -> tuple[Tensor, Tensor]:
     """`activation(z)` and `signed_sums(z)`, moving only the bytes that the activation alone would."""
     if activation.name == "softplus" and z.is_cuda and torch.is_autocast_enabled("cuda"):
-        z = z.to(wide(z.dtype))  # as autocast does, for this activation alone
+        z = z.to(wide(z.dtype))  # Autocast runs PyTorch's softplus in float32, so the fused one must too.
     return _apply(z, mask, Job(neuron_dim % z.ndim, activation.squash, activation), backend)
 
 
@@ -37,10 +37,12 @@ def _apply(z: Tensor, mask: Tensor | None, job: Job, backend: Backend) -> tuple[
 
 
 class _Sums(torch.autograd.Function):
+    """One layer's sums, and its activation if the job has one."""
+
     @staticmethod
     def forward(ctx: Any, z: Tensor, mask: Tensor | None, job: Job, backend: Backend) -> tuple[Any, Tensor]:
         y, sums = select(backend, z).forward(z, mask, job)
-        # One saved tensor, as in PyTorch's own activations: checkpointing counts them.
+        # Checkpointing counts the saved tensors, so this saves exactly one, as PyTorch's activations do.
         ctx.save_for_backward(y if job.saves_output else z)
         ctx.mask, ctx.job, ctx.backend = mask, job, backend
         return y, sums

@@ -19,6 +19,8 @@ AllReduce = Callable[[Tensor], tuple[Tensor, float]]
 
 
 class _Request(NamedTuple):
+    """The arguments of `pooled_penalty` that take no gradient."""
+
     pool: Pool
     masks: Sequence[Tensor | None]
     scale: float | Tensor
@@ -42,7 +44,7 @@ def pooled_penalty(
         tensors: One for each part. The results are on the device of the last.
         masks: For each part, None or booleans in its shape less the neuron axis. Parts that are given the
             same mask object can share a launch.
-        scale: A number, or a tensor of one that takes no gradient.
+        scale: A number, or a tensor with one element. It takes no gradient.
         all_reduce: Takes this rank's [3, neurons] sums, and leaves them as they are. Returns the sums to
             form the penalty from, and a factor for the gradient.
         backend: See `backend_name`.
@@ -52,7 +54,8 @@ def pooled_penalty(
     if len(masks) != len(tensors):
         raise ValueError(f"Give a mask or None for each of the {len(tensors)} tensors, not {len(masks)}.")
     like = tensors[-1] if tensors else torch.empty(0) if like is None else like
-    if isinstance(scale, Tensor):  # one on the CPU stays there, as a copy to a GPU would wait for it
+    if isinstance(scale, Tensor):
+        # A scale on the CPU stays there, because copying it to a GPU would wait for the GPU.
         scale = scale.detach().reshape(()).to(scale.device if scale.is_cpu else like.device, wide(like.dtype))
     request = _Request(pool, masks, scale, all_reduce, backend)
     if tensors and all_reduce is None and like.is_cpu and backend_name(backend, like) == "numba":
@@ -69,7 +72,7 @@ def pooled_penalty(
 
 
 class _InOneCall(torch.autograd.Function):
-    """Gives its gradient to a penalty that the CPU kernels have found."""
+    """Attaches a backward pass to a penalty that the CPU kernels have already computed."""
 
     @staticmethod
     def forward(ctx: Any, done: tuple[_Request, Sequence[Tensor]], *tensors: Tensor) -> Tensor:
@@ -86,6 +89,8 @@ class _InOneCall(torch.autograd.Function):
 
 
 class _SideBySide(torch.autograd.Function):
+    """The penalty and the shortfall on any back end, with sums that may be added up over ranks."""
+
     @staticmethod
     def forward(ctx: Any, request: _Request, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         pool, masks, scale, all_reduce, backend = request
@@ -97,7 +102,8 @@ class _SideBySide(torch.autograd.Function):
         ctx.step, ctx.request, ctx.factor = step, request, factor
         ctx.mark_non_differentiable(shortfall)
         if not step.is_traced:
-            ctx.set_materialize_grads(False)  # a zero for the shortfall would cost a launch
+            # Autograd would otherwise launch a kernel to make a zero gradient for the shortfall.
+            ctx.set_materialize_grads(False)
         return value, shortfall
 
     @staticmethod
@@ -116,7 +122,10 @@ class _SideBySide(torch.autograd.Function):
 def _plain_gradients(
     request: _Request, tensors: Sequence[Tensor], grad: Tensor, reduced: tuple[Tensor, float] | None = None
 ) -> list[Tensor]:
-    """Starts again in plain operations, which `create_graph=True` can follow and which take any `grad`."""
+    """Computes the gradients afresh in PyTorch operations.
+
+    Unlike the kernels, these can be differentiated again, and accept a `grad` that is no plain tensor.
+    """
     step = SideBySide(request.pool, tensors, request.masks, "torch", tensors[-1])
     sums, joined = step.sums(tensors)
     total, factor = reduced or (sums, 1)
@@ -126,7 +135,8 @@ def _plain_gradients(
 
 @functools.cache
 def _one_call() -> ModuleType:
-    return importlib.import_module("ebr_kernels.native.one_call")  # imports Numba
+    """Imported on first use, because it imports Numba, which is slow to load and may be missing."""
+    return importlib.import_module("ebr_kernels.native.one_call")
 
 
 def _reduced(sums: Tensor, all_reduce: AllReduce | None) -> tuple[Tensor, float]:

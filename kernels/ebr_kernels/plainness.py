@@ -11,7 +11,7 @@ _TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchMod
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values. Autograd's own zeros, for one, have no memory."""
+    """Whether the tensor's memory holds its values. That of a subclass or a lazy zero tensor may not."""
     return (
         (type(tensor) is Tensor or type(tensor) is nn.Parameter)
         and torch._C._has_storage(tensor)
@@ -31,13 +31,14 @@ def is_transformed() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether something has to see every operation, and may stand in for the tensors that we allocate."""
+    """Whether PyTorch is compiling, transforming or faking operations, and so would miss a kernel's work."""
     if torch.compiler.is_compiling() or is_transformed():
         return True
     return torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
 def why_not_plain(tensor: Tensor) -> str:
+    """The cause, for a message, when `is_traced` holds or `is_plain` does not."""
     if type(tensor) not in (Tensor, nn.Parameter):
         return f"{type(tensor).__name__} is a tensor subclass"
     if is_transformed():

@@ -41,7 +41,7 @@ class Pool:
         return Pool, (self.rules, self.widths, self.parts)
 
     def remember(self, key: Hashable, build: Callable[..., T], *arguments: object) -> T:
-        """`build(self, *arguments)`, run once for each key."""
+        """Returns `build(self, *arguments)`, which runs only the first time that `key` is given."""
         found = self._remembered.get(key)
         if found is None:
             if len(self._remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds a key
@@ -51,14 +51,19 @@ class Pool:
                 found = self._remembered[key] = build(self, *arguments)
         return found
 
+    def knows(self, key: Hashable) -> bool:
+        """Whether `remember` has an answer for this key."""
+        return key in self._remembered
+
     def rule_table(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A row a field of `Rule`, and a column a neuron."""
+        """The rules as a matrix, with one row for each field of `Rule` and one column for each neuron."""
         fields = [[float(field) for field in rule] for rule in self.rules]
         columns = torch.tensor(fields, dtype=dtype, device=device)
         blocks = [columns[layer, :, None].expand(-1, width) for layer, width in enumerate(self.widths)]
         return torch.cat(blocks, 1) if blocks else columns.reshape(len(Rule._fields), 0)
 
     def check(self, tensors: Sequence[Tensor]) -> None:
+        """Raises unless there is one tensor for each part, with its layer's number of neurons."""
         if len(tensors) != len(self.parts):
             raise ValueError(f"The pool has {len(self.parts)} parts, but {len(tensors)} tensors were given.")
         for (layer, neuron_dim, squash), tensor in zip(self.parts, tensors, strict=True):

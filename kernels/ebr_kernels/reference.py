@@ -13,6 +13,7 @@ from ebr_kernels.plainness import is_transformed
 from ebr_kernels.spec import Job, wide
 
 FUSE_FROM = 2**17
+"""From this many elements, a layer repays the Python that an autograd node of its own costs."""
 
 
 def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Tensor]:
@@ -22,7 +23,9 @@ def forward(z: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor | None, Te
         y = maths.activate(x, job.activation.parameter, job.activation.name)
     evidence = _evidence(y if y is not None and job.saves_output else x, mask, job)
     rows = _rows(evidence, mask, job, evidence.dtype)
-    if is_transformed():  # `backward` will not run, so revival needs a path: a zero with a slope of 1
+    if is_transformed():
+        # torch.func differentiates this function and never calls `backward`. So that revival still reaches
+        # each row, the row count gains a term that is zero, but has a slope of 1.
         finite = _masked(x, mask).nan_to_num()
         rows = rows + (finite - finite.detach()).sum(_row_dims(x, job))
     return None if y is None else y.to(z.dtype), torch.stack([*_side_sums(evidence, job), rows])
@@ -46,7 +49,7 @@ def backward(
 def penalty(sums: Tensor, rules: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`scale` times the penalty, the mean shortfall, and the gradient with respect to `sums`.
 
-    `rules` has a row a field of `Rule`, and a column a neuron. A tensor `scale` has the dtype of `sums`.
+    `rules` is a `Pool.rule_table`. If `scale` is a tensor, it has the dtype of `sums`.
     """
     positive, negative, rows = sums.unbind()
     value, shortfall, seen, *slopes, push = maths.neuron_penalty(
@@ -69,7 +72,7 @@ def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) ->
 
 def _evidence(saved: Tensor, mask: Tensor | None, job: Job) -> Tensor:
     curve, gain, center = job.squash
-    # Masked before the curve too, or autograd would multiply the NaN in a masked row by 0.
+    # The input is masked too. Otherwise a NaN in a masked row would give a gradient of NaN times 0.
     return _masked(maths.evidence_of(_masked(saved, mask), gain, center, curve, job.activation_name), mask)
 
 

@@ -1,6 +1,6 @@
-"""A pool's step from any back end's single-tensor functions.
+"""Computes a pool's penalty and gradients on any back end, whose functions each take one tensor.
 
-Small parts with the same rows are laid side by side and summed as one, however many there are.
+Small parts with the same rows are concatenated along their neurons, so that one call sums them all.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -20,9 +20,13 @@ T = TypeVar("T")
 _ALONE_FROM_ON_CPU = 2**16
 _ALONE_FROM_ON_GPU = 2**23
 
+# A CUDA graph holds only the addresses of the tables that it reads. A pool may forget those tables, or be
+# deleted, while the graph is still replayed, so they are kept here for good.
+_READ_BY_CUDA_GRAPHS: dict[int, object] = {}
+
 
 class Group(NamedTuple):
-    """Parts that are concatenated. With no `job` they are sums already."""
+    """Parts that are concatenated for one call. `job` is None if they hold sums, and so need no call."""
 
     parts: list[int]
     widths: list[int]
@@ -30,7 +34,10 @@ class Group(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The groups, and how their columns map to the pool's. The indices are None if the two are the same."""
+    """The groups, and how their columns map to the pool's neurons.
+
+    `sources` and `neurons` are None if the columns are the pool's neurons already, in order.
+    """
 
     groups: list[Group]
     widths: list[int]
@@ -54,14 +61,14 @@ class SideBySide:
         self.pool, self.backend = pool, backend
         self.dtype, self.device = wide(like.dtype), like.device
         self.is_traced = is_traced() or not is_plain(like)
-        # Parts can share a group only if they share a mask, so each mask stands for the first that has it.
+        # Only parts with the same mask can share a group. A mask's id is the first part that has it.
         mask_ids = [None if mask is None else [m is mask for m in masks].index(True) for mask in masks]
         key = self.device, *mask_ids, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         self._layout = self._once(key, _lay_out, tensors, mask_ids, self.device)
         self._masks = [job and job.broadcast(masks[parts[0]]) for parts, _, job in self._layout.groups]
 
     def sums(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The pool's [3, neurons] sums, and what `gradients` will need."""
+        """The pool's [3, neurons] sums, and each group's concatenated tensor, which `gradients` needs."""
         blocks, joined = [], []
         for (parts, _, job), mask in zip(self._layout.groups, self._masks, strict=True):
             z = _cat([tensors[part] for part in parts], 1 if job is None else job.neuron_dim)
@@ -73,7 +80,7 @@ class SideBySide:
             return torch.zeros(3, self.pool.neurons, dtype=self.dtype, device=self.device), joined
         if self._layout.sources is None:
             return _cat(blocks, 1), joined
-        # A gather, as adding by index is not deterministic on a GPU.
+        # Each neuron gathers its columns, because `index_add` is not deterministic on a GPU.
         return torch.cat([*blocks, blocks[0].new_zeros(3, 1)], 1)[:, self._layout.sources].sum(1), joined
 
     def penalty(self, sums: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +106,23 @@ class SideBySide:
         return [found[part] for part in range(len(tensors))]
 
     def _once(self, key: Hashable, build: Callable[..., T], *arguments: object) -> T:
-        return build(self.pool, *arguments) if self.is_traced else self.pool.remember(key, build, *arguments)
+        """`build(pool, *arguments)`, which the pool remembers for later steps if that is safe."""
+        if self.is_traced:
+            return build(self.pool, *arguments)
+        if not _is_capturing(self.device):
+            return self.pool.remember(key, build, *arguments)
+        # What is built during a capture has no values until the graph is replayed, so only it may use that.
+        found = (
+            self.pool.remember(key, build, *arguments)
+            if self.pool.knows(key)
+            else build(self.pool, *arguments)
+        )
+        _READ_BY_CUDA_GRAPHS[id(found)] = found
+        return found
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _lay_out(
@@ -130,7 +153,8 @@ def _lay_out(
 
 
 def _indices(pool: Pool, layers: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    # Built on the device, as a copy from the host would wait for it.
+    """`Layout.sources` and `Layout.neurons`, for parts that belong to these layers, in this order."""
+    # They are built on the device, because a copy from the host would wait for the GPU.
     sources = torch.full((max(map(layers.count, set(layers))), pool.neurons), -1, device=device)
     counting = torch.arange(pool.neurons + sum(pool.widths[layer] for layer in layers), device=device)
     neurons, column = [], 0

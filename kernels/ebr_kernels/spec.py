@@ -19,7 +19,10 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class Squash(NamedTuple):
-    """How a pre-activation becomes evidence: `curve((z - center) * gain)`. Only "clamp" takes a center."""
+    """How a pre-activation becomes evidence: `curve((z - center) * gain)`.
+
+    The penalty's kernels take a center only with "clamp". `neuron_statistics` takes one with any curve.
+    """
 
     curve: Literal["tanh", "softsign", "clamp", "identity"] = "tanh"
     gain: float = 1.0
@@ -48,6 +51,7 @@ class Activation(NamedTuple):
 
     @property
     def squash(self) -> Squash:
+        """A bounded activation is its own evidence, scaled to [-1, 1]. The others use tanh."""
         return _BOUNDED.get(self.name, EVIDENCE_KINDS["tanh"])
 
     @property
@@ -57,7 +61,7 @@ class Activation(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One pass over a tensor, with or without its activation."""
+    """One pass over a tensor, which sums its evidence and, if `activation` is given, computes that too."""
 
     neuron_dim: int
     squash: Squash
@@ -72,14 +76,15 @@ class Job(NamedTuple):
         return "none" if self.activation is None else self.activation.name
 
     def broadcast(self, mask: Tensor | None) -> Tensor | None:
-        """A mask of rows, with an axis of size 1 for the neurons."""
+        """Gives a mask of rows an axis of size 1 for the neurons, so that it broadcasts over them."""
         return None if mask is None else mask.unsqueeze(self.neuron_dim)
 
 
 class Rule(NamedTuple):
     """What is asked of one neuron.
 
-    The evidence required on each side is `threshold + threshold_fraction * rows`.
+    The evidence required on each side is `threshold + threshold_fraction * rows`. Without `two_sided`, only
+    the positive side needs it, as for a radial unit.
     """
 
     strength: float

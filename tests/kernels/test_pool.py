@@ -1,11 +1,13 @@
 """`pooled_penalty`: many layers and parts in one autograd node."""
 
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebr_kernels import EVIDENCE_KINDS, Part, Pool, Rule, Squash, pooled_penalty, signed_sums
+from ebr_kernels import EVIDENCE_KINDS, Part, Pool, Rule, Squash, pooled_penalty, side_by_side, signed_sums
 from tests.reference import DEVICE, as_rows, assert_near, reference_penalty
 
 RULE = Rule(2.0, 0.0, 0.3, True, True, True)
@@ -169,3 +171,30 @@ def test_compiles_as_one_graph():
     pool, tensors = two_layers()
     compiled = torch.compile(lambda *zs: pooled_penalty(pool, zs)[0], fullgraph=True, backend="aot_eager")
     assert_same_gradients(compiled(*tensors), two_layers_by_hand(tensors), tensors)
+
+
+def test_tables_that_a_cuda_graph_reads_outlive_the_pool(monkeypatch):
+    tables, rule_table = [], Pool.rule_table
+
+    def noting(*arguments):
+        tables.append(weakref.ref(table := rule_table(*arguments)))
+        return table
+
+    monkeypatch.setattr(Pool, "rule_table", noting)
+    pool, tensors = two_layers()
+    pooled_penalty(pool, tensors, backend="torch")
+    monkeypatch.setattr(side_by_side, "_is_capturing", lambda device: True)
+    pooled_penalty(pool, tensors, backend="torch")
+    del pool
+    assert [table() is not None for table in tables] == [True]
+
+
+def test_indices_that_only_a_replay_would_fill_are_not_used_outside_the_graph(monkeypatch):
+    pool, tensors = two_layers()
+    indices = side_by_side._indices
+    with monkeypatch.context() as capturing:
+        capturing.setattr(side_by_side, "_is_capturing", lambda device: True)
+        capturing.setattr(side_by_side, "_indices", lambda *given: map(torch.zeros_like, indices(*given)))
+        pooled_penalty(pool, tensors, backend="torch")
+    value, _ = pooled_penalty(pool, tensors, backend="torch")
+    assert_same_gradients(value, two_layers_by_hand(tensors), tensors)

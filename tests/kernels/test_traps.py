@@ -150,3 +150,11 @@ with pytest.raises(ModuleNotFoundError, match="backend='torch'"):
     signed_sums(z, 1, Squash(), backend="triton")
 """,
     )
+
+
+@pytest.mark.parametrize("kernels", ["numba", "triton"])
+def test_a_mask_that_is_too_short_is_never_read_past_its_end(kernels):
+    pytest.importorskip(kernels)
+    z = torch.randn(20, 4, device=DEVICE if kernels == "triton" else "cpu")
+    with pytest.raises(ValueError, match="The mask must"):
+        activate_with_sums(z, 1, Activation("relu"), z[:10, 0] > 0, kernels)

@@ -10,7 +10,8 @@ import triton.language as tl
 
 from ebr_kernels.maths import bind
 
-# These may point anywhere into a larger tensor, and are too small to need wide loads.
+# Triton must not assume that these arguments are aligned, because they may point into the middle of a larger
+# tensor. They are small, so they do not need wide loads.
 _UNALIGNED = [
     f"{name}_ptr" for name in ("partial", "dsums", "sums", "rules", "scale", "value", "shortfall", "gradient")
 ]
@@ -31,5 +32,5 @@ def kernel(function: Callable[..., None], primitives: ModuleType) -> Any:
 
 @functools.cache
 def _maths(primitives: ModuleType) -> Any:
-    # Triton looks up the names in annotations, and its interpreter looks for `tl`.
+    # Triton resolves the annotations `Tensor` and `str` among the globals, and its interpreter needs `tl`.
     return bind(primitives, triton.jit, tl.constexpr, Tensor=tl.tensor, str=tl.constexpr, tl=tl)

@@ -10,14 +10,15 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_loading = threading.Lock()  # Triton shows other threads a binary that it has only half loaded
+# Without this lock, Triton could hand one thread a binary that another has only half loaded.
+_loading = threading.Lock()
 
 
 @dataclass(slots=True)
 class Launch:
-    """A kernel, and the arguments that are the same at every call. They come after those that change.
+    """A kernel, with its last `arguments`, which are the same at every call. `start` is given the others.
 
-    The binary is chosen at the first call, so later ones must bring the same dtypes and alignments.
+    The binary is chosen at the first call, so later calls must bring the same dtypes and alignments.
     """
 
     kernel: Any
@@ -47,11 +48,11 @@ def start(launch: Launch, *changing: object) -> None:
 
 
 def _load(launch: Launch, changing: tuple[object, ...]) -> Callable[[tuple[object, ...]], None]:
-    """Compiles, or finds that done, and calls the binary as the code that torch.compile generates does."""
+    """Compiles the kernel, unless it is cached. Returns a function that calls the binary directly."""
     programs, device, fixed = launch.programs, launch.device, launch.arguments
     with _loading:
         binary = launch.kernel.warmup(*changing, *fixed, grid=(programs,), **launch.options)
-        launcher = binary.run  # this loads the binary onto the device
+        launcher = binary.run  # Reading this property loads the binary onto the device.
     current_stream = triton.runtime.driver.active.get_current_stream
     no_profiler_hooks = None, None, None
 

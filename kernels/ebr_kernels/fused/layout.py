@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 MAX_ROWS = 2_000_000_000
-"""Row indices are 32-bit. Offsets are 64-bit."""
+"""The kernels count rows and columns in 32 bits, though their offsets into memory have 64."""
 
 VECTOR_BYTES = 16
 """The widest load, and the alignment that it needs."""
@@ -33,12 +33,12 @@ Run = Literal["rows", "columns", "none"]
 
 
 class Tile(NamedTuple):
-    """All that is compiled in about a tensor's layout."""
+    """The block that a program handles at a time. Nothing else about a layout is compiled into a kernel."""
 
     rows: int
     columns: int
     row_vector: int
-    """Elements to a load in a tensor that runs along rows. It divides the rows and the other strides."""
+    """The elements in one load from a tensor that runs along rows. It divides the other strides too."""
     column_vector: int
     is_nested: bool = False
     """Whether there may be more than one outer index."""
@@ -56,8 +56,9 @@ class Walk(NamedTuple):
     last_row: int
     """How many columns the last row has."""
     samples: int = 1
-    """How many times a row runs through all the neurons."""
+    """In a folded tensor: how many samples lie side by side in one row."""
     plane: int = 1
+    """In a folded tensor: how many adjacent columns belong to one neuron."""
 
     @property
     def is_scalar(self) -> bool:
@@ -69,17 +70,19 @@ class Walk(NamedTuple):
         return self.is_scalar and (self.tile.rows if self.runs[0] == "rows" else self.tile.columns) < 256
 
     def cost(self) -> float:
+        """An estimate of the time that this walk takes, where 1 is the best possible."""
         outer, rows, columns = self.sizes
         lanes = _padding(rows, self.tile.rows) * _padding(columns, self.tile.columns)
         return lanes * (_SCALAR_COST if self.is_scalar else 1) * (1 + _COLUMN_COST_IN_ROWS / (outer * rows))
 
     def grid(self, programs: int) -> tuple[int, int]:
-        """How many programs share a column's rows, and how many there are, if `programs` run at a time."""
+        """How many programs split each column's rows, and how many run in all. `programs` fit on the GPU."""
         outer, rows, columns = self.sizes
         column_tiles, blocks = _blocks(columns, self.tile.columns), outer * _blocks(rows, self.tile.rows)
         splits = min(programs // max(column_tiles, 1), blocks)
         if column_tiles > programs // 4:
-            # One wave would fill the GPU unevenly, so run several, while each repays its partial sums.
+            # One wave of programs would leave part of the GPU idle. So run up to eight waves, as long as
+            # each program has enough rows to repay writing its partial sums.
             splits = max(splits, min(8 * programs // column_tiles, blocks // 32))
         return max(splits, 1), max(splits, 1) * column_tiles
 
@@ -107,7 +110,7 @@ def choose_walk(
         outer, inner, strides = 1, outer, [(0, o, n) for o, _, n in strides]
     elif all(o == inner * i for o, i, _ in strides):
         outer, inner, strides = 1, outer * inner, [(0, i, n) for _, i, n in strides]
-    sizes = (outer, inner, neurons) if inner else (0, 1, neurons)  # the kernels divide by the rows
+    sizes = (outer, inner, neurons) if inner else (0, 1, neurons)  # The kernels divide by the rows.
     plain = _plain(sizes, strides, vector)
     if not may_fold or 0 in sizes:
         return plain
@@ -121,6 +124,7 @@ def choose_walk(
 
 
 def _plain(sizes: Triple, strides: Sequence[Triple], vector: int) -> Walk:
+    """The walk in which each column is one neuron."""
     outer, rows, columns = sizes
     runs: list[Run] = [
         "columns" if column == 1 and columns > 1 else "rows" if row == 1 else "none"
@@ -134,7 +138,7 @@ def _plain(sizes: Triple, strides: Sequence[Triple], vector: int) -> Walk:
     row_vector, column_vector = vector_along("rows", rows, 2), vector_along("columns", columns, 1)
     is_scalar = any({"rows": row_vector, "columns": column_vector}.get(run, 1) == 1 for run in runs)
     elements = _SCALAR_TILE if is_scalar else _TILE_BYTES // VECTOR_BYTES * vector
-    # A tile takes one of a few shapes, by the length of the runs and never by the batch size.
+    # Each shape of tile is compiled anew, so there are few, and the batch size never picks among them.
     if "rows" not in runs:
         tile_columns = _side(columns, (512, 128, 64, 32) if is_scalar else (128, 64, 32))
     elif "columns" not in runs:
@@ -149,6 +153,7 @@ def _plain(sizes: Triple, strides: Sequence[Triple], vector: int) -> Walk:
 
 
 def _folded(samples: int, neurons: int, plane: int, tensors: int, vector: int) -> Walk:
+    """The walk whose rows hold as many whole samples as it takes to fill the tiles and align the loads."""
     total, columns = samples * neurons * plane, neurons * plane
     if vector > 1 and total % vector == 0:
         elements, tile_columns = _TILE_BYTES // VECTOR_BYTES * vector, 128
@@ -177,10 +182,12 @@ def _blocks(size: int, block: int) -> int:
 
 
 def _padding(size: int, block: int) -> float:
+    """The factor by which `size` grows when it is rounded up to whole blocks."""
     return _blocks(size, block) * block / max(size, 1)
 
 
 def _row_dims(ndim: int, neuron_dim: int) -> tuple[range, range]:
+    """The outer and the inner axes of the rows. If the neurons come last, the batch axis is the outer one."""
     if neuron_dim == ndim - 1:
         return range(1), range(1, neuron_dim)
     return range(neuron_dim), range(neuron_dim + 1, ndim)
@@ -188,7 +195,7 @@ def _row_dims(ndim: int, neuron_dim: int) -> tuple[range, range]:
 
 @functools.lru_cache(maxsize=4096)
 def _collapse(shape: Sequence[int], strides: Sequence[int], neuron_dim: int) -> Triple | None:
-    """The outer, inner and neuron stride, if there are such."""
+    """The outer, inner and neuron strides. None if the outer or the inner axes do not merge into one."""
     merged = []
     for dims in _row_dims(len(shape), neuron_dim):
         moving = [dim for dim in dims if shape[dim] > 1]

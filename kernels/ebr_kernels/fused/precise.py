@@ -25,7 +25,8 @@ def rough_exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    # Whole powers of two come out first. The logarithm of 2 is in two parts, and the first product is exact.
+    # Whole powers of two are split off first, so that `rough_exp` sees only a small rest. log(2) is
+    # subtracted in two parts, the first of which has so few bits that its product is exact.
     twos = tl.floor(at_least(x * LOG2_E, -200.0))
     return tl.exp2(twos) * rough_exp(x - twos * 0.693359375 + twos * 2.1219444e-4)
 

@@ -1,6 +1,7 @@
 """The primitives for 16-bit tensors on NVIDIA GPUs, good to the 11 bits that a 16-bit float holds.
 
-Half the bytes leave time for half the instructions, so these lean on the hardware's approximations.
+A 16-bit tensor loads in half the time, so a kernel may spend only half the instructions on it if memory is to
+set its speed. These therefore use the hardware's approximations.
 """
 
 import triton
@@ -29,7 +30,7 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    # Not from tanh, whose error near -1 would swamp a small result.
+    # Computing this from tanh would be quicker, but tanh's error near -1 would swamp a small result.
     return reciprocal(1 + exp(-x))
 
 
@@ -45,7 +46,7 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def normal_cdf(x: tl.tensor) -> tl.tensor:
-    # As the precise one, of lower degree. Up to |x| = 4 the tail is off by at most 1.3e-4 of itself.
+    # This is the precise fit at a lower degree. Up to |x| = 4, the tail's relative error is below 1.3e-4.
     size = tl.abs(x)
     fit = -1.1500878 + size * (
         -0.46248835 + size * (-0.049338374 + size * (6.136411e-3 + size * -3.5097884e-4))

@@ -30,7 +30,7 @@ def sums_forward(
     beyond = tl.zeros((ROWS, COLUMNS), tl.int32)
     counted = tl.zeros((ROWS, 1), tl.int32)
 
-    # One tile a program is too few bytes in flight to hide the memory's latency, so two more are prefetched.
+    # Loading one tile at a time would leave the program waiting on memory, so two more are prefetched.
     for block in tl.range(split, outers * tl.cdiv(rows, TILE.rows), splits, num_stages=3):
         corner, exists = locate(block, left, rows, columns, last_row, TILE)
         z_at = pointers(z_ptr, (z_outer, z_row, z_column), corner, Z_RUN, TILE)
@@ -56,6 +56,7 @@ def sums_forward(
     if mask_ptr is not None:
         row_count = tl.sum(counted)
     else:
+        # The first split reports all the rows. A column beyond the end of a short last row has one fewer.
         row_count = tl.where(split == 0, outers * rows - (column >= last_row).to(tl.int32), 0)
     out_ptr, is_column = partial_ptr + split.to(tl.int64) * columns + column, column < columns
     step = splits.to(tl.int64) * columns
@@ -80,6 +81,7 @@ def sums_backward(
     """Writes dz: the activation's gradient, plus the penalty's, plus revival."""
     split, splits, left = program_share(columns, TILE)
     column = left + tl.arange(0, TILE.columns)
+    # Several columns of a folded tensor belong to one neuron, and read the same gradient of the sums.
     dsums_ptr += column // plane % neurons * dsums_neuron
     if_positive = gain * tl.load(dsums_ptr)[None, :]
     if_negative = -gain * tl.load(dsums_ptr + dsums_row)[None, :]

@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def assume_multiple(value: tl.tensor, OF: tl.constexpr) -> tl.tensor:
-    # Proves the alignment to the compiler, which then emits wide loads.
+    # `value` is a multiple already. Rounding it proves that to the compiler, which then emits wide loads.
     return value // OF * OF
 
 
@@ -55,7 +55,7 @@ def pointers(
     base += left * column_stride + outer * outer_stride + top * row_stride
     down = tl.arange(0, TILE.rows)[:, None] * row_stride
     across = tl.arange(0, TILE.columns)[None, :] * column_stride
-    # The adjacent axis goes last, where it becomes a constant in each instruction.
+    # The axis of adjacent elements is added last, so that its offsets become constants in the instructions.
     return base + across + down if RUN == "rows" else base + down + across
 
 

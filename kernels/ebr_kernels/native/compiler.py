@@ -18,18 +18,19 @@ from ebr_kernels.native.intrinsics import emitted
 from ebr_kernels.native.records import Variant
 from ebr_kernels.native.vectors import FEATURES, TRIPLE
 
-# No writable folder, a damaged file, or a Numba whose cache works otherwise.
+# These arise if no folder is writable, a cached file is damaged, or Numba has changed how its cache works.
 _UNUSABLE_CACHE = RuntimeError, OSError, EOFError, pickle.UnpicklingError, AttributeError
 
 
 @functools.cache
 def compiled(function: Callable[..., None]) -> Any:
-    """A C function, with its `.address`."""
+    """Compiles a function of `loops`. The result's `.address` can be called as a C function."""
     return _compile(function, function.__name__)
 
 
 @functools.cache
 def kernel(variant: Variant) -> Any:
+    """Compiles `loops.walk` around the inner loop of this variant."""
     stage = strips.backward if variant.stage == "backward" else strips.forward
     strip = emitted(lambda *arguments: stage(strips.Strip(variant, *arguments)))
     return _compile(loops.walk, "_".join(map(str, variant)).replace("torch.", ""), strip=strip)
@@ -52,7 +53,7 @@ def _compile(function: Callable[..., None], name: str, **names: object) -> Any:
 
 
 class _QuickCache(FunctionCache):
-    """Loads without first importing Numba's support for NumPy, which would double the time, and is unused."""
+    """Skips the import of Numba's support for NumPy, which no kernel uses and which doubles the load time."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         return self._load_overload(signature, context)
@@ -60,6 +61,7 @@ class _QuickCache(FunctionCache):
 
 @functools.cache
 def _fingerprint() -> str:
+    """A hash of the CPU's features and of every source file that goes into a kernel."""
     here = Path(__file__).parent
     sources = [here.parent / "maths.py", here.parent / "spec.py", *sorted(here.glob("*.py"))]
     target = f"{TRIPLE} {FEATURES}".encode()

@@ -35,7 +35,7 @@ def call_function(typing_context: Any, address: Any, numbers: Any) -> tuple:
 
 
 def reader(record: Any) -> Any:
-    """A function from an address to the named tuple that was packed there."""
+    """Makes a function for Numba that takes an address, and returns the `record` that was packed there."""
     fields = [types.float64 if kind is float else types.int64 for kind in record.__annotations__.values()]
     result = types.BaseTuple.from_types(fields, record)
 
@@ -46,7 +46,10 @@ def reader(record: Any) -> Any:
 
 
 def emitted(function: Callable[..., Any], results: int = 0) -> Any:
-    """Lets Numba call a function of `Value`s, or named tuples of them, that returns `results` float64s."""
+    """Lets Numba's code call a function of `strips`, whose instructions are written in at the call.
+
+    The function takes `Value`s, or named tuples of them, and returns `results` float64 values.
+    """
     result = types.UniTuple(types.float64, results) if results else types.void
 
     def write(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Launchers with the signatures of `ebr_kernels.reference`."""
+"""The CPU back end's four functions. `ebr_kernels.reference` documents them."""
 
 import functools
 
@@ -34,7 +34,7 @@ def backward(
     saved, mask, layout, tasks = _prepare("backward", saved, mask, job)
     grad_z = dense_like(saved, layout)
     if grad_y is not None and (grad_y.stride() != layout.dense_strides or grad_y.dtype != saved.dtype):
-        grad_y = grad_z.copy_(grad_y)  # the kernel then works in place
+        grad_y = grad_z.copy_(grad_y)  # The kernel cannot read it as it is, but can work in place.
     grad_sums = grad_sums.float().contiguous()
     tasks.differentiate([saved.data_ptr(), address(mask), grad_z.data_ptr()], grad_sums, address(grad_y))
     return grad_z

@@ -13,15 +13,17 @@ from ebr_kernels.plainness import is_plain
 
 
 class Layout(NamedTuple):
+    """`outer` counts the rows on the axes with a larger stride than the neurons', and `inner` the others."""
+
     outer: int
     neurons: int
     inner: int
     outer_stride: int
     neuron_stride: int
     row_order: tuple[int, ...]
-    """A mask's axes, which lack the neurons', from the tensor's largest stride to its smallest."""
+    """The permutation that puts a mask's axes in the tensor's order of memory."""
     dense_strides: tuple[int, ...]
-    """Of a tensor in the same order that has no gaps, as PyTorch's activations would return."""
+    """The strides of a tensor in the same order but without gaps, as PyTorch's activations would return."""
 
 
 def walkable(tensor: Tensor, neuron_dim: int) -> tuple[Tensor, Layout]:
@@ -35,7 +37,7 @@ def dense_like(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def flat_mask(mask: Tensor, layout: Layout) -> Tensor:
-    """A mask of rows as [outer, inner]."""
+    """The mask with its rows in the order that the kernels visit them: [outer, inner], without gaps."""
     if (
         not (mask.is_cpu and is_plain(mask))
         or mask.dtype != torch.bool
@@ -49,6 +51,7 @@ def flat_mask(mask: Tensor, layout: Layout) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(shape: Sequence[int], strides: Sequence[int], neuron_dim: int) -> Layout | None:
+    """None unless the innermost elements are adjacent, and one stride steps through all the outer rows."""
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
     dense = [math.prod(shape[each] for each in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
     at, neurons = order.index(neuron_dim), shape[neuron_dim]

@@ -15,11 +15,11 @@ _TASK_BYTES, _CALL_BYTES = packer(Task).size, packer(Call).size
 
 read_task, read_call = reader(Task), reader(Call)
 penalty_strip = emitted(strips.penalty, results=3)
-strip: Any = None  # `compiler` gives each variant of `walk` its own
+strip: Any = None  # `compiler` replaces this with the inner loop for each variant of `walk`.
 
 
 def run(address: int) -> None:
-    """Does the `Call` at `address`. With one share, PyTorch stays on this thread."""
+    """The entry point: carries out the `Call` at `address`. A single share runs on the calling thread."""
     call = read_call(address)
     call_function(call.parallel_for, (0, call.shares, 1, call.work, address))
     # The shares are added in a fixed order, so a result repeats exactly.
@@ -68,7 +68,7 @@ def walk(
     address: int, share: int, shares: int,
     source: int, mask: int, out: int, incoming: int, table: int, columns: int, factor: float,
 ) -> None:  # fmt: skip
-    """A share of a task's strips, in the order of memory."""
+    """The kernel for a part with rows: runs one thread's share of its strips, in the order of memory."""
     task, buffers = read_task(address), Buffers(source, mask, out, incoming, table, columns, factor)
     across = (task.neurons + task.strip_neurons - 1) // task.strip_neurons
     count = (task.outer + task.strip_outer - 1) // task.strip_outer * across

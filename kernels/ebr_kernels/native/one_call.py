@@ -33,7 +33,7 @@ class _Plan(NamedTuple):
 def penalty(
     pool: Pool, tensors: Sequence[Tensor], masks: Masks, scale: float
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    """As `reference.penalty`, of the parts' sums."""
+    """Sums the parts, and returns what `reference.penalty` does for those sums."""
     if not (prepared := _prepare("forward", pool, tensors, masks)):
         return None
     plan, inputs, _flat_masks = prepared
@@ -43,8 +43,8 @@ def penalty(
 def gradients(
     pool: Pool, tensors: Sequence[Tensor], masks: Masks, grad_sums: Tensor, factor: float
 ) -> list[Tensor] | None:
-    """Each part's gradient, from `factor` times that of the pool's sums."""
-    # Prepared again, as a saved-tensor hook may have changed the strides.
+    """Each part's gradient, given that the gradient of the pool's sums is `factor * grad_sums`."""
+    # The forward pass's plan may not fit, because a saved-tensor hook can change the strides.
     if not (prepared := _prepare("backward", pool, tensors, masks)):
         return None
     plan, inputs, _flat_masks = prepared
@@ -58,7 +58,7 @@ def _prepare(
 ) -> tuple[_Plan, list[int], Masks] | None:
     """The plan, the addresses of all parts and then all masks, and the masks, which must outlive the call."""
     masked = tuple([mask is not None for mask in masks])
-    # This runs twice a step, so it only looks the tensors up. `_plan` judges each kind of them once.
+    # This runs twice a step, so it only builds a key. `_plan` checks the tensors once for each new key.
     key = stage, masked, *map(_traits, tensors), *map(Tensor.stride, tensors), *map(Tensor.is_neg, tensors)
     plan = pool.remember(key, _plan, stage, tensors, masked)
     if plan is None or 0 in (sources := list(map(Tensor.data_ptr, tensors))):  # a tensor with no memory

@@ -11,7 +11,7 @@ from ebr_kernels.native.vectors import DOUBLE, FLOAT, INT, LANES, Value, where
 # tanh(x) / x, as a ratio of polynomials in x^2, for |x| up to 9. From about there, tanh rounds to 1.
 _TANH_ABOVE = 1, 0.133839801, 0.00349899568, 2.06612549e-05, 1.34198119e-08
 _TANH_BELOW = 1, 0.46717301, 0.0258902051, 0.000329103757, 7.80472533e-07
-# The same in float64, up to 9.1.
+# A closer fit of the same ratio, to be evaluated in float64, for |x| up to 9.1.
 _PRECISE_ABOVE = (
     1, 0.145530150906144, 0.00505618462000021, 6.10921255383355e-05,
     2.71332058123238e-07, 3.69686694157871e-10, 6.85137881489787e-14,
@@ -25,8 +25,9 @@ _EXPM1 = 0.49999997, 0.166665435, 0.0416672006, 0.00836652145, 0.00138825283
 # normal_cdf(-x) exp(x^2 / 2) / t, in t = 1 / (1 + x / 4), for x from 0.
 _NORMAL_TAIL = 0.0985498726, 0.114577919, 0.0163195115, 0.296813667, -0.282818377, 0.349960178, -0.0934027657
 
-_LOG_2_HEAD = 355 / 512  # few enough bits that its multiples are exact
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a whole number, with the exponent's bias, in the low bits
+_LOG_2_HEAD = 355 / 512  # This is log(2) to so few bits that its multiples are exact.
+# Adding this to a float32 rounds it to a whole number, which lands in the low bits with the exponent's bias.
+_ROUNDER = 1.5 * 2**23 + 127
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -94,7 +95,7 @@ def normal_cdf(x: Value) -> Value:
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """A power of two and a rest, with `exp(x) = power * (1 + rest)`. The power is 0 and inf at the ends."""
+    """A power of two and a rest, with `exp(x) = power * (1 + rest)`. The power may be 0 or infinite."""
     x = at_most(at_least(x, -88.0), 89.0)
     shifted = x * math.log2(math.e) + _ROUNDER
     whole = shifted - _ROUNDER

@@ -9,20 +9,20 @@ Stage = Literal["forward", "backward", "statistics"]
 
 
 class Variant(NamedTuple):
-    """All that is compiled into a kernel. No size or stride is."""
+    """What is compiled into a kernel. It has no size or stride, so a new shape compiles nothing."""
 
     stage: Stage
     activation: str
     curve: str
     dtype: torch.dtype
     has_planes: bool
-    """Whether a vector holds rows of one neuron, as in NCHW, or neurons of one row."""
+    """True if a vector holds several rows of one neuron, as in NCHW. False if it holds neurons of one row."""
     is_masked: bool
     saves_output: bool
 
 
 class Task(NamedTuple):
-    """One pass over an [outer, neurons, inner] tensor whose last axis of more than 1 has unit stride."""
+    """One pass over an [outer, neurons, inner] tensor, whose innermost elements are adjacent in memory."""
 
     kernel: int
     outer: int
@@ -33,7 +33,7 @@ class Task(NamedTuple):
     strip_outer: int
     strip_neurons: int
     column: int
-    """Of the first neuron, in the table."""
+    """The column of the table that belongs to the task's first neuron."""
     gain: float = 1.0
     center: float = 0.0
     parameter: float = 0.0
@@ -48,7 +48,7 @@ class Buffers(NamedTuple):
     out: int
     incoming: int
     table: int
-    """A column a neuron: float64 totals to add to or, in backward, the float32 gradient of the sums."""
+    """Has a column for each neuron. It holds float64 totals, or in backward the sums' float32 gradient."""
     columns: int
     factor: float
     """Multiplies the table in backward."""
@@ -71,11 +71,11 @@ class Call(NamedTuple):
     factor: float
     """The penalty's scale or, in backward, its gradient."""
     size: int
-    """How many totals each share has. They are added up into the first share's and, in float32, `sums`."""
+    """How many totals each share has. They are added to the first share's, then go to `sums` in float32."""
     sums: int
     rules: int
     value: int
-    """If there is one, the call ends with the penalty of `sums`, which also fills the next two."""
+    """Unless this is 0, the call ends by writing the penalty here, and fills `shortfall` and `gradient`."""
     shortfall: int
     gradient: int
 

@@ -31,11 +31,14 @@ maths = bind(ops)
 # A float32 activation goes on into the model, so it gets the better tanh.
 precise_maths = bind(SimpleNamespace(**{**vars(ops), "tanh": ops.precise_tanh}))
 
-_AHEAD = 1024  # elements between the one in use and the one being fetched
+_AHEAD = 1024  # Memory is prefetched this many elements ahead of the one in use.
 
 
 class Place(NamedTuple):
-    """Where a vector is in the source, in dense tensors and in the mask. `lanes` is None if it is whole."""
+    """A vector's index in the source, in tensors without gaps and in the mask.
+
+    `lanes` marks the lanes that lie inside the tensor, and is None if all do.
+    """
 
     source: Value
     dense: Value
@@ -88,7 +91,8 @@ class Strip:
 
     def _down_rows(self) -> Iterator[Place]:
         (source, dense, row, _), task = self._first, self._task
-        # The CPU does not foresee a walk down columns, so each block of rows fetches the next, front to back.
+        # The CPU's own prefetching misses a walk down columns. So while the strips of one block of rows run,
+        # they prefetch the next block between them, in the order of memory.
         below, fetched = row + task.strip_outer, self._neuron * task.strip_outer
         with self.builder.if_else((self._width == LANES).ir) as branches:
             for branch, is_whole in zip(branches, (True, False), strict=True):
@@ -124,6 +128,7 @@ class Strip:
         return self._length.cast("sitofp", FLOAT)
 
     def coefficients(self, row: int) -> Value:
+        """In backward: the gradient of one of the three sums, for the neuron in each lane."""
         table, at = Memory(self._buffers.table, torch.float32), self._column + self._buffers.columns * row
         return table.get(at).splat() if self.variant.has_planes else table.load(at, first_lanes(self._width))
 
@@ -138,7 +143,7 @@ class Strip:
 
 
 def forward(strip: Strip) -> None:
-    """Writes the activation, if there is one, and adds to the sums. The statistics have one sum more."""
+    """Writes the activation, if there is one, and adds to the sums. Statistics also count saturated rows."""
     variant = strip.variant
     activate = (precise_maths if variant.dtype == torch.float32 else maths).activate
     positive, negative, rows, beyond = (Accumulator(strip.builder) for _ in range(4))

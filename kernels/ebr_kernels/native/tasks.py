@@ -15,7 +15,7 @@ from ebr_kernels.native.vectors import LANES
 from ebr_kernels.spec import Job
 
 _TASK = packer(Task)
-_TAKES_BYTES = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # calls without the GIL
+_TAKES_BYTES = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # ctypes releases the GIL during such a call.
 _NO_RESULTS = (0,) * 5
 _BLOCK_ELEMENTS = 8192
 _FEWEST_ROWS, _MOST_ROWS = 8, 128
@@ -24,9 +24,10 @@ _FEWEST_ROWS, _MOST_ROWS = 8, 128
 def task_for(
     stage: Stage, layout: Layout, dtype: torch.dtype, is_masked: bool, job: Job, limit: float | None = None
 ) -> Task:
+    """Describes one pass over a tensor, and compiles its kernel if this is the first of its kind."""
     has_planes, (curve, gain, center) = layout.inner > 1, job.squash
     variant = Variant(stage, job.activation_name, curve, dtype, has_planes, is_masked, job.saves_output)
-    # More rows repay a strip's start and end, and fewer keep a block of them, and the next, in the cache.
+    # A strip needs enough rows to repay its set-up, but few enough that two blocks of rows fit in the cache.
     rows = min(max(_BLOCK_ELEMENTS // max(layout.neurons, 1), _FEWEST_ROWS), _MOST_ROWS)
     strip = (1, 1) if has_planes else (rows, LANES)
     parameter = 0.0 if job.activation is None else job.activation.parameter
@@ -62,9 +63,12 @@ class Tasks:
     def add_up(
         self, tensors: Sequence[int], rows: int, results: Sequence[int] = _NO_RESULTS, scale: float = 1.0
     ) -> ctypes.Array:
-        """Runs forward tasks, and returns the [rows, columns] float64 totals. `results` end the `Call`."""
+        """Runs forward tasks, and returns the [rows, columns] float64 totals.
+
+        `results` are the last five fields of the `Call`, from `sums` on.
+        """
         size = rows * self._columns
-        # Each thread has totals of its own, which must not outweigh the input.
+        # Each thread has totals of its own. With few rows, adding those up would cost more than it saves.
         shares = min(threads.shares_for(self._elements), self._elements // (2 * size + 1) + 1)
         share_bytes = 8 * (size + LANES)
         totals = (ctypes.c_char * (shares * share_bytes))()
@@ -74,7 +78,7 @@ class Tasks:
     def penalty(
         self, tensors: Sequence[int], rules: Tensor, scale: float, sums: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """As `reference.penalty`, of the forward tasks' sums or, if there are no tasks, of `sums`."""
+        """What `reference.penalty` returns for the sums of the forward tasks, or for `sums` if given."""
         value, shortfall = rules.new_empty(()), rules.new_empty(())
         gradient = rules.new_empty(3, self._columns)
         # The tasks' sums are needed only until their gradient is known, which then overwrites them.

@@ -1,6 +1,6 @@
 """Runs compiled code on PyTorch's own threads.
 
-Those spin for a while after each of PyTorch's operations, so a second pool would compete with them for cores.
+Those threads spin after each of PyTorch's operations, so a second pool would compete with them for cores.
 """
 
 import ctypes
@@ -34,5 +34,5 @@ if hasattr(os, "register_at_fork"):
 
 
 def shares_for(elements: int) -> int:
-    """How many threads to use. A forked child would wait for ever for the OpenMP threads of its parent."""
+    """How many threads to use. A forked child uses one, or it would wait for ever for its parent's."""
     return 1 if _is_forked else max(min(torch.get_num_threads(), elements // _ELEMENTS_A_THREAD), 1)
