@@ -104,14 +104,19 @@ def isolated(model: nn.Module, *, seed: int | None = None, rewrites_weights: boo
         yield
 
 
+def in_eval_mode(model: nn.Module, dropout: bool = False) -> AbstractContextManager:
+    """With `dropout`, only normalisation is in eval mode."""
+    return in_modes({module: dropout and not isinstance(module, NormBase) for module in model.modules()})
+
+
 @contextmanager
-def in_eval_mode(model: nn.Module, dropout: bool = False) -> Iterator[None]:
-    """With `dropout`, only normalisation is in eval mode. No module's own `train` method is called."""
+def in_modes(training: Mapping[nn.Module, bool]) -> Iterator[None]:
+    """Inside, each module has the given `training` flag. No module's own `train` method is called."""
     with ExitStack() as stack:
-        for module in model.modules():
+        for module, is_training in training.items():
             if hasattr(module, "training"):  # A frozen TorchScript module has no mode.
                 stack.callback(setattr, module, "training", module.training)
-                module.training = dropout and not isinstance(module, NormBase)
+                module.training = is_training
         yield
 
 

@@ -1,9 +1,11 @@
+import types
+
 import pytest
 import torch
 from torch import nn
 
 from ebr_lightning import diagnose
-from ebr_lightning._core.batches import run_on
+from ebr_lightning._core.batches import copied, run_on
 from ebr_lightning.metrics.functional import fisher_information
 
 
@@ -31,3 +33,14 @@ def test_a_model_whose_one_argument_is_a_list():
     assert diagnose(model, [(views, torch.zeros(32))], verbose=False).layers[0].rows == 32
     expected = fisher_information(model[1:], torch.cat(views, 1), fisher_type="exact")
     assert fisher_information(model, views, fisher_type="exact") == expected
+
+
+def test_tensors_inside_a_batch_object_are_copied_with_their_graph():
+    weight, layer = torch.ones(2, requires_grad=True), nn.Identity()
+    batch = types.SimpleNamespace(x=3 * weight, parts={"y": torch.zeros(2)})
+    twin, same_layer = copied((batch, layer))
+    twin.parts["y"] += 1
+    twin.x.sum().backward()
+    assert not batch.parts["y"].any()
+    assert weight.grad.tolist() == [3, 3]
+    assert same_layer is layer
