@@ -14,7 +14,7 @@ from ebr_lightning.fisher.linear import Affine
 from ebr_lightning.fisher.matrices import product
 from ebr_lightning.fisher.onednn import kernel_gradient
 
-# With fewer channels than this, a pixel is too short a run of memory for the shortcuts below to pay.
+# The shortcuts below read a pixel's channels as one run of memory, which pays only with at least this many.
 _FEW_CHANNELS = 8
 
 
@@ -42,16 +42,16 @@ class Window(NamedTuple):
         return cls(kernel, each_axis(stride), each_axis(dilation), sides, groups)
 
     def padded(self, images: Tensor) -> Tensor:
-        """(R, *size, channels)."""
+        """The images with their padding, as (R, *size, channels)."""
         sides = [side for pair in reversed(self.padding) for side in pair]
         return functional.pad(self._channels_last(images), [0, 0, *sides])
 
     def pixels(self, images: Tensor) -> Tensor:
-        """(R, G, P, channels a group)."""
+        """The images as (R, G, P, channels in a group)."""
         return self._channels_last(images).flatten(1, -2).unflatten(-1, (self.groups, -1)).transpose(1, 2)
 
     def patches(self, padded: Tensor, counts: tuple[int, ...]) -> Tensor:
-        """The first `counts` windows along each axis, as (R, G, P, kernel x channels a group)."""
+        """The first `counts` windows along each axis, as (R, G, P, kernel size x channels in a group)."""
         windows, axes = padded.contiguous().unflatten(-1, (self.groups, -1)), len(self.kernel)
         for axis, (size, stride, step) in enumerate(
             zip(self.kernel, self.stride, self.dilation, strict=True)
@@ -65,7 +65,7 @@ class Window(NamedTuple):
         return rows.flatten(1, -3).transpose(1, 2)
 
     def as_kernels(self, matrices: Tensor) -> Tensor:
-        """(n, G, channels, patch) in the layout of a weight."""
+        """Rearranges (n, G, channels, patch) as (n, *weight.shape)."""
         return matrices.flatten(1, 2).unflatten(-1, (*self.kernel, -1)).movedim(-1, 2)
 
     def _channels_last(self, images: Tensor) -> Tensor:
@@ -73,6 +73,8 @@ class Window(NamedTuple):
 
 
 class Convolution(Affine):
+    """A linear layer on the patches of its input."""
+
     module_names = ("Conv1d", "Conv2d", "Conv3d")
 
     def input_rows(self, call: Call) -> Tensor:
@@ -89,10 +91,11 @@ class Convolution(Affine):
         return self.as_weight((a.mT @ g).mT)  # Several times quicker than `g^T a` for a small patch.
 
     def input_moments(self) -> tuple[Tensor, Tensor, int] | None:
-        """The sums of `a a^T` and of `a`, and their count, without patches. None if those are no slower.
+        """K-FAC's sums of `a a^T` and of `a`, and their count, computed without cutting whole patches.
 
-        A patch is a stack of bands, each one pixel high. The blocks of `a a^T` whose bands lie equally far
-        apart sum the same products, but for a few at the edges of the image.
+        A patch is a stack of bands, each one pixel high, so `a a^T` has a block for each pair of bands. Pairs
+        with the same gap between them sum the same products, apart from a few lines at the top and bottom of
+        the image, so that common middle is computed once. Returns None where this would not be faster.
         """
         call, window = self.calls[0], self.calls[0].use.settings
         (height, *others), size = call.shape[-len(window.kernel) :], window.kernel[0]
@@ -103,6 +106,7 @@ class Convolution(Affine):
         bands = window._replace(kernel=(1, *window.kernel[1:])).patches(lines, (call.rows, *others))[:, 0]
 
         def products(start: int, stop: int, gap: int) -> Tensor:
+            """The sum over lines `start` to `stop` of each band times the one `gap` lines below it."""
             return product(*(bands[start + shift : stop + shift].flatten(0, 1)[None] for shift in (0, gap)))
 
         blocks = {}
@@ -121,7 +125,8 @@ class Convolution(Affine):
         is_suited = is_plain and g.is_cpu and not torch.is_grad_enabled() and shape[1] >= _FEW_CHANNELS
         if not is_suited or isinstance(call.layout, Tensor):
             return super().per_example(role, g, part)
-        # With each sample as a group of channels, the convolution's own kernel does it, without patches.
+        # Treating each sample as a group of channels makes the weight gradient of one grouped convolution
+        # hold every sample's gradient. That needs no patches.
         images, g, window = self._images_side_by_side[:, :, part], g[part], call.use.settings
         gradients = kernel_gradient(
             images.flatten(2)[None].movedim(-1, 1),
@@ -135,7 +140,7 @@ class Convolution(Affine):
 
     @cached_property
     def _images_side_by_side(self) -> Tensor:
-        """(height, width, N, channels)."""
+        """The padded inputs, as (height, width, N, channels)."""
         use = self.calls[0].use
         return use.settings.padded(widened(use.input)).movedim(0, 2).contiguous()
 

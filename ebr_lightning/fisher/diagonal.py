@@ -13,7 +13,10 @@ from ebr_lightning.fisher.weights import Weight, layer_of, may_overlap
 
 
 def squared_gradients(passes: Iterable[Pass], summed: bool) -> Iterator[tuple[Weight, Tensor]]:
-    """Terms of each weight's squared per-example gradients. With `summed`, only the sum of each term."""
+    """Terms that add up to each weight's squared per-example gradients, summed over samples and passes.
+
+    With `summed`, each term is also summed over the weight's entries.
+    """
     pooled: dict[Layer, Tensor] = {}
     for gradients in passes:
         by_layer = {layer: layer.g(each) for layer, each in gradients}
@@ -22,11 +25,13 @@ def squared_gradients(passes: Iterable[Pass], summed: bool) -> Iterator[tuple[We
             yield _squares_of_tied(name, uses, by_layer, summed)
         for layer, g in by_layer.items():
             roles = [role for role, weight in layer.weights.items() if weight.name not in tied]
+            # A weight that is applied once to each sample needs only the sum of g^2 over the passes, which is
+            # pooled in place and meets the inputs at the end. Any other is squared pass by pass.
             if g.shape[2] > 1 or g.requires_grad or len(roles) < len(layer.weights):
                 yield from ((layer.weights[role], layer.squares(role, g, summed)) for role in roles)
             elif layer in pooled:
                 pooled[layer].addcmul_(g, g)
-            else:  # A weight that is used once a sample needs only the sum of g^2 over the passes.
+            else:
                 pooled[layer] = g.square()
     for layer, squares in pooled.items():
         yield from (
@@ -35,7 +40,7 @@ def squared_gradients(passes: Iterable[Pass], summed: bool) -> Iterator[tuple[We
 
 
 def _tied(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, str]]]:
-    """The parameters that several layers use, with each (layer, role). Their gradients add up first."""
+    """The parameters whose entries several layers use, each with its list of (layer, role)."""
     uses = defaultdict(list)
     for layer in layers:
         for role, weight in layer.weights.items():
@@ -46,6 +51,7 @@ def _tied(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, str]]]:
 def _squares_of_tied(
     name: str, uses: Sequence[tuple[Layer, str]], by_layer: Mapping[Layer, Tensor], summed: bool
 ) -> tuple[Weight, Tensor]:
+    """A tied parameter's gradients from all its uses are added before they are squared."""
     first, first_role = uses[0]
     shape = first.weights[first_role].parameter_shape
 
@@ -61,6 +67,8 @@ def _squares_of_tied(
 
 
 class Diagonal(Structure):
+    """Keeps "diagonal/<parameter>", in the parameter's shape."""
+
     def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
         for weight, term in squared_gradients(passes, summed=False):
             key = f"diagonal/{weight.name}"
@@ -75,6 +83,8 @@ class Diagonal(Structure):
 
 
 class Trace(Diagonal):
+    """Keeps only the sum of each parameter's diagonal."""
+
     reported = ("trace",)  # type: ignore[assignment]
 
     def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:

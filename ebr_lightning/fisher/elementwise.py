@@ -10,12 +10,17 @@ from ebr_lightning.fisher.layer import Call, Layer, Use, rule_for, widened
 
 
 class Features(NamedTuple):
+    """The settings of an elementwise `Use`."""
+
     dims: tuple[int, ...]
     """The dimensions of the output along which the weight varies, counted from the end."""
     normalise: Callable[[Tensor], Tensor] = lambda input: input
+    """Turns the input into what the weight multiplies."""
 
 
 class Elementwise(Layer):
+    """`normalise(input) * weight + bias`, where either parameter may be missing."""
+
     def input_rows(self, call: Call) -> Tensor:
         return self.gradient_rows(
             call, call.use.settings.normalise(widened(call.use.input)).expand(call.shape)
@@ -31,12 +36,12 @@ class Elementwise(Layer):
 
 
 def by_feature(input: Any, weight: Any, bias: Any, row_dims: int, *normalise: Any) -> Use:
-    """For weights that span the last `row_dims` dimensions."""
+    """The use of weights that span the last `row_dims` dimensions, as LayerNorm's do."""
     return Use(Elementwise, input, weight, bias, row_dims, Features(tuple(range(-row_dims, 0)), *normalise))
 
 
 def by_channel(input: Any, weight: Any, bias: Any, row_dims: int, *normalise: Any) -> Use:
-    """For weights that span only the first of the last `row_dims` dimensions."""
+    """The use of weights that span only the first of the last `row_dims` dimensions, as BatchNorm's do."""
     return Use(Elementwise, input, weight, bias, row_dims, Features((-row_dims,), *normalise))
 
 
@@ -56,13 +61,14 @@ def _shift(output: Tensor, *terms: Any, **others: Any) -> list[Use]:
 
 @rule_for(Tensor.expand, Tensor.expand_as, Tensor.repeat)
 def _copies(output: Tensor, token: Tensor, *sizes: Any, **others: Any) -> list[Use]:
+    """A learned token that is copied for each sample acts as a bias added to zeros."""
     return _broadcast(output, token, bias=token)
 
 
 def _broadcast(
     output: Tensor, operand: Any, input: Any = None, weight: Any = None, bias: Any = None
 ) -> list[Use]:
-    """The use of an operand that is repeated to fill `output`, if it is."""
+    """The use of `operand` if it is broadcast to fill `output`, and otherwise none."""
     if not isinstance(operand, Tensor) or operand.is_nested or output.is_nested:
         return []
     dims = tuple(dim for dim in range(-operand.ndim, 0) if operand.shape[dim] > 1)

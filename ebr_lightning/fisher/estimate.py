@@ -24,11 +24,11 @@ from ebr_lightning.fisher.full import Full
 from ebr_lightning.fisher.gradients import in_turn
 from ebr_lightning.fisher.kfac import Kfac
 from ebr_lightning.fisher.layer import Layer, widened
-from ebr_lightning.fisher.likelihoods import LIKELIHOODS, Likelihood
 from ebr_lightning.fisher.matrices import side_by_side
 from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.structure import Structure, of_kind
 
+# The reasons for which a parameter is left out.
 FROZEN = "frozen"
 NO_GRADIENT = "its layer runs without gradients"
 
@@ -44,9 +44,10 @@ def fisher_sums(model: nn.Module, batch: Batch, options: FisherOptions, seed: in
     trained = next((parameter for parameter in model.parameters() if parameter.requires_grad), None)
     if trained is None:
         raise ValueError("No parameter of the model requires a gradient, so there is nothing to measure.")
-    if options.fisher_type == "empirical" and batch.targets is None and "labels" not in batch.kwargs:
+    if options.fisher_type == "empirical" and batch.targets is None and batch.argument("labels") is None:
         raise ValueError("fisher_type='empirical' needs targets.")
-    structure = STRUCTURES[options.structure](model, options)
+    structure = STRUCTURES[options.structure](options)
+    structure.prepare(model)
     if batch.samples == 0:
         return {}
     with (
@@ -99,43 +100,49 @@ def left_out(sums: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _add_pass(structure: Structure, forward: Forward) -> None:
-    counted = forward.counted()
+    """Adds the samples of one forward pass to the sums."""
+    counted, device = forward.counted(), forward.outputs.device
     if not counted:
         return
+    structure.add_to("samples", torch.tensor(len(counted), device=device))
+    for name in forward.recording.without_gradient - forward.gradients.names:
+        structure.note(f"left_out/{NO_GRADIENT}/{name}", device)
     if len(counted) < len(forward.outputs) and forward.gradients.names:
+        # Samples that do not count have no gradient, but their inputs would still enter K-FAC's factors.
         for smaller in forward.apart([counted], forward.gradients.names):
             forward, counted = smaller, list(range(len(counted)))
-    gradients, device = forward.gradients, forward.outputs.device
-    structure.add_to("samples", torch.tensor(len(counted), device=device))
-    for name in forward.recording.without_gradient - gradients.names:
-        structure.note(f"left_out/{NO_GRADIENT}/{name}", device)
+    gradients = forward.gradients
     layers, rest = gradients.layers, gradients.rest
     # The full matrix multiplies the gradients of different layers, so they must all come from one pass.
     if rest and isinstance(structure, Full):
         layers, rest = [], gradients.names
-    _add_layers(structure, forward, layers, _directions(forward))
+    _add_layers(structure, forward, layers, forward.directions())
+    if not rest:
+        return
     # The general path. Running each sample alone is cheapest. Where the model does not allow that, each
-    # sample takes a backward pass through the whole batch's graph.
-    singles = [[sample] for sample in counted] if rest and len(forward.outputs) > 1 else []
+    # remaining sample takes a backward pass through the whole batch's graph.
+    singles = [[sample] for sample in counted] if len(forward.outputs) > 1 else []
     for alone in forward.apart(singles, rest):
-        _add_layers(structure, alone, alone.gradients.of_one_sample(rest), _directions(alone))
+        _add_layers(structure, alone, alone.gradients.of_one_sample(rest), alone.directions())
         del counted[0]
-    if rest and counted:
-        _add_layers(structure, forward, gradients.of_one_sample(rest), in_turn(_directions(forward), counted))
+    if counted:
+        _add_layers(structure, forward, gradients.of_one_sample(rest), in_turn(forward.directions(), counted))
 
 
 def _add_layers(
     structure: Structure, forward: Forward, layers: list[Layer], directions: Iterator[Tensor]
 ) -> None:
-    if layers:
-        with torch.no_grad(), torch.autocast(forward.outputs.device.type, enabled=False):
-            passes = (forward.gradients.backward(layers, direction) for direction in directions)
-            structure.add(layers, passes, forward.batch.masks)
+    with torch.no_grad(), torch.autocast(forward.outputs.device.type, enabled=False):
+        if layers:
+            structure.add(layers, forward.gradients.passes(layers, directions), forward.batch.masks)
 
 
 @contextlib.contextmanager
 def _out_of_fp16(model: nn.Module, batch: Batch) -> Iterator[Batch]:
-    """Runs in float32 what would run in float16, where gradients underflow whatever the loss's scale."""
+    """Runs a float16 model, or one under float16 autocast, in float32. Yields the batch to give it.
+
+    In float16 the gradients of small layers underflow, and no one scale for the loss suits all layers.
+    """
     halves = [each for each in (*model.parameters(), *model.buffers()) if each.dtype == torch.float16]
     device = next(model.parameters()).device.type
     if not (halves or autocasts_to_fp16(device)):
@@ -144,31 +151,3 @@ def _out_of_fp16(model: nn.Module, batch: Batch) -> Iterator[Batch]:
     wide = {each: each.detach().float().requires_grad_(each.requires_grad) for each in halves}
     with torch.autocast(device, enabled=False), scratch_state(model, wide):
         yield batch.map(widened)
-
-
-def _directions(forward: Forward) -> Iterator[Tensor]:
-    """One direction in output space for each backward pass."""
-    likelihood = LIKELIHOODS[forward.options.likelihood](forward.outputs.detach())
-    for direction in _unmasked_directions(likelihood, forward, forward.options):
-        yield forward.batch.without_padding(forward.model, direction)
-
-
-def _unmasked_directions(
-    likelihood: Likelihood, forward: Forward, options: FisherOptions
-) -> Iterator[Tensor]:
-    if options.fisher_type == "mc":
-        for _ in range(options.mc_samples):
-            yield likelihood.score(likelihood.sample()).div_(math.sqrt(options.mc_samples))
-    elif options.fisher_type == "empirical":
-        targets = forward.batch.labels(forward.returned)
-        if options.likelihood == "categorical" and targets.ndim == likelihood.outputs.ndim:
-            targets = targets.movedim(options.class_dim or -1, -1)
-        yield likelihood.score(targets)
-    elif likelihood.rank > options.max_backward_passes:
-        raise ValueError(
-            f"The exact Fisher of outputs of shape {tuple(likelihood.outputs.shape[1:])} takes "
-            f"{likelihood.rank:,} backward passes a batch, more than "
-            f"max_backward_passes={options.max_backward_passes}. Use fisher_type='mc'."
-        )
-    else:
-        yield from likelihood.columns()

@@ -8,16 +8,15 @@ from torch import Tensor, nn
 from ebr_lightning.fisher.gradients import Pass
 from ebr_lightning.fisher.layer import Layer, parts
 from ebr_lightning.fisher.matrices import Norms, add_gram_, gram_norms
-from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.structure import Structure, of_kind
 from ebr_lightning.fisher.weights import as_real, layer_of
 
 
 class Full(Structure):
-    """Rows are laid out by the model alone, so batches and ranks that reach different layers still add up."""
+    """Keeps the upper triangle under "matrix", and under "members/<layer>" a mask of each layer's rows."""
 
-    def __init__(self, model: nn.Module, options: FisherOptions) -> None:
-        super().__init__(model, options)
+    def prepare(self, model: nn.Module) -> None:
+        # Every trainable parameter gets rows, so that batches and ranks that reach different layers add up.
         self.spans: dict[str, slice] = {}
         self.size = 0
         for name, parameter in model.named_parameters():
@@ -25,13 +24,15 @@ class Full(Structure):
                 self.spans[name] = slice(self.size, self.size + as_real(parameter).numel())
                 self.size = self.spans[name].stop
         what = f"The full Fisher matrix of {self.size:,} parameters"
-        self.refuse_if_large(model, self.size**2, what, "structure='kfac', 'diagonal' or 'trace'")
+        self.refuse_if_large(
+            model, self.size**2, what, "structure='kfac', 'diagonal' or 'trace', or raise max_gigabytes"
+        )
 
     def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
         for gradients in passes:
             by_layer = [(layer, layer.g(each)) for layer, each in gradients]
             like = by_layer[0][1]
-            # Adding to the matrix reads all of it, so the parts are larger than the cache would have them.
+            # Each addition reads the whole matrix, so the parts are 32 times the size that suits the cache.
             for part in parts(like, max(1, self.size // 32)):
                 rows = like.new_zeros(len(like[part]), self.size)
                 for layer, g in by_layer:

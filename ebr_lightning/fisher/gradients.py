@@ -1,7 +1,8 @@
 """From a recording to each sample's gradients.
 
-Where each row of a layer belongs to one sample, one backward pass serves the whole batch, and only
-activations are differentiated. All other weights take the general path: a backward pass for each sample.
+Where a weight has a rule, and each row of its layer belongs to one sample, one backward pass serves the whole
+batch: the rule forms each sample's gradient from the layer's inputs and the gradients of its outputs. All
+other weights take the general path, which is a backward pass for each sample.
 """
 
 import dataclasses
@@ -27,15 +28,15 @@ Pass = list[tuple[Layer, list[Tensor]]]
 # A module may hold several layers, such as attention's projections. Their names differ after this mark.
 NAME_SUFFIX = " @ "
 
-# Finding which sample owns each row takes extra backward passes. The answer is remembered for each autograd
-# graph, unless the graph has a step that could move rows elsewhere on other data.
+# Finding which sample owns each row takes extra backward passes. So the answer is kept for later passes with
+# the same autograd steps and tensor sizes, unless a step could move the rows elsewhere on other data.
 _KNOWN_LAYOUTS: weakref.WeakKeyDictionary[nn.Module, dict[int, list[Layout]]] = weakref.WeakKeyDictionary()
 _MOST_KNOWN = 256
 _ROUTING_STEPS = ("Index", "Gather", "Scatter", "Sort", "Take", "Topk", "Masked", "Sparse", "Roll", "Flip")
 
 
 class Gradients:
-    """The ways to differentiate `outputs`, whose first dimension counts the samples.
+    """Sorts the recorded parameters by path, and backpropagates from `outputs`, which have a row a sample.
 
     Args:
         general: Rules that are not to be used, so that their weights take the general path.
@@ -50,7 +51,7 @@ class Gradients:
         self.names = self._loose.union(*map(_names, self._calls))
         """The parameters that the outputs depend on."""
         candidates = [call for call in self._calls if not issubclass(call.use.rule, general)]
-        layouts = dict(zip(candidates, self._layouts(candidates, steps, batch), strict=True))
+        layouts = dict(zip(candidates, self._layouts(candidates, steps, recording.sizes, batch), strict=True))
         shared = [call for call in self._calls if layouts.get(call) is None]
         self.mixes_samples = any(call.shape[:1] == outputs.shape[:1] for call in shared)
         """Whether a sample's outputs seem to depend on another's inputs, as a node's on its neighbours'."""
@@ -65,6 +66,7 @@ class Gradients:
             if layout is not None and not _names(call) & self.rest
         )
         self.layers = self._grouped(calls, len(outputs))
+        """The layers that one backward pass serves for all samples."""
 
     def of_one_sample(self, names: Collection[str]) -> list[Layer]:
         """The layers of these parameters, for directions that are zero for all samples but one."""
@@ -72,7 +74,10 @@ class Gradients:
         return self._grouped(calls, samples=1) + self.without_rules(self._loose.intersection(names))
 
     def without_rules(self, names: Collection[str]) -> list[Layer]:
-        """Like `of_one_sample`, with no rule: each parameter poses as a bias, whose gradient is its own."""
+        """Like `of_one_sample`, but autograd computes the gradients of these parameters itself.
+
+        Each is wrapped as a layer with only a bias, as a bias's gradient is that of the layer's output.
+        """
         layers: list[Layer] = []
         for name, parameter in self._parameters.items():
             if name in names:
@@ -83,12 +88,17 @@ class Gradients:
                 )
         return layers
 
-    def backward(self, layers: Sequence[Layer], direction: Tensor, create_graph: bool = False) -> Pass:
-        """The gradients of `<outputs, direction>`. No parameter's `.grad` is touched."""
-        found = iter(
-            self._backward([call for layer in layers for call in layer.calls], direction, create_graph)
-        )
-        return [(layer, [widened(next(found)) for _ in layer.calls]) for layer in layers]
+    def passes(
+        self, layers: Sequence[Layer], directions: Iterable[Tensor], create_graph: bool = False
+    ) -> Iterator[Pass]:
+        """A backward pass for each direction, made when it is asked for. No `.grad` is touched."""
+        calls = [call for layer in layers for call in layer.calls]
+
+        def backward(direction: Tensor) -> Pass:
+            found = iter(self._backward(calls, direction, create_graph))
+            return [(layer, [widened(next(found)) for _ in layer.calls]) for layer in layers]
+
+        return map(backward, directions)
 
     def _backward(self, calls: list[Call], direction: Tensor, create_graph: bool = False) -> list[Tensor]:
         edges = [call.output for call in calls]
@@ -102,20 +112,25 @@ class Gradients:
             for call, g in zip(calls, found, strict=True)
         ]
 
-    def _layouts(self, calls: list[Call], steps: tuple[str, ...], batch: Batch) -> Sequence[Layout | None]:
+    def _layouts(
+        self, calls: list[Call], steps: tuple[str, ...], sizes: list[int], batch: Batch
+    ) -> Sequence[Layout | None]:
+        """How each call's rows belong to the samples. None where a row serves several."""
         samples = len(self.outputs)
         if samples == 1 or not calls:
             return ["by sample"] * len(calls)
         known = _KNOWN_LAYOUTS.setdefault(self._model, {})
-        graph = hash((steps, self.outputs.shape, *((call.shape, *call.weights.values()) for call in calls)))
+        uses = ((call.shape, *call.weights.values()) for call in calls)
+        graph = hash((steps, self.outputs.shape, *sizes, *uses))
         # In a batch of graphs, the same shapes may come with other sizes of graph.
         is_fixed = batch.has_one_row_each(samples)
         if is_fixed and graph in known:
             return known[graph]
 
-        def backward(direction: Tensor) -> list[Tensor]:
-            gradients = zip(calls, self._backward(calls, direction), strict=True)
-            return [gradient.reshape(call.rows, -1) for call, gradient in gradients]
+        def backward(direction: Tensor) -> Iterator[Tensor]:
+            # Reshaping copies a channels-last gradient, so it is done for one call at a time.
+            for call, gradient in zip(calls, self._backward(calls, direction), strict=True):
+                yield gradient.reshape(call.rows, -1)
 
         with torch.no_grad():
             owners = find_owners(self.outputs, backward)
@@ -136,6 +151,7 @@ class Gradients:
         return layouts
 
     def _grouped(self, calls: Iterable[Call], samples: int) -> list[Layer]:
+        """Gathers the calls that apply the same weights by the same rule into layers, and names those."""
         groups = defaultdict(list)
         for call in calls:
             groups[call.use.rule, *call.weights.items()].append(call)
@@ -148,7 +164,8 @@ class Gradients:
             rule, weights = group[0].use.rule, list(group[0].weights.values())
             parameters = frozenset(self._parameters[weight.name] for weight in weights)
             is_whole = all(weight.is_whole for weight in weights)
-            # The name keys K-FAC's factors, so it must be the same on every batch and rank, and unique.
+            # The name keys K-FAC's factors, so it must be unique, and the same on every batch and rank. It is
+            # the module's where the layer is a whole stock module, and otherwise spells out the weights.
             own = (name for name, module in owners[parameters] if is_whole and rule.is_rule_of(module))
             details = [rule.__name__, *(f"{w.name} {list(w.shape)} {w.strides} {w.offset}" for w in weights)]
             layers.append(

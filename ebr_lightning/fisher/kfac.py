@@ -19,28 +19,38 @@ from ebr_lightning.fisher.matrices import Norms, add_gram_, diagonal_norms, gram
 from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.structure import of_kind
 
-# Adding to a factor reads and writes all of it, so fewer rows than this wait for more.
+# Adding to a factor reads and writes all of it, so rows are held back until there are this many.
 _FEWEST_ROWS = 1024
 
 
 class Kfac(Diagonal):
-    """A factor is (G, D, D), or (G, D) if only its diagonal is kept."""
+    """Keeps "A/<layer>", "G/<layer>" and the number of positions in A, "rows/<layer>".
 
-    def __init__(self, model: nn.Module, options: FisherOptions) -> None:
-        super().__init__(model, options)
+    A factor has a matrix for each group, as (G, D, D), or only their diagonals, as (G, D).
+    """
+
+    if_too_large = (
+        "structure='diagonal', structure='trace', a smaller max_factor_size or a larger max_gigabytes"
+    )
+
+    def __init__(self, options: FisherOptions) -> None:
+        super().__init__(options)
         self._waiting: dict[str, list[Tensor]] = {}
+
+    def prepare(self, model: nn.Module) -> None:
         elements = 0
         for module in model.modules():
             groups = module.groups if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) else 1
             for weight in module.parameters(recurse=False):
                 if weight.ndim > 1 and weight.requires_grad and not Embedding.is_rule_of(module):
                     sizes = len(weight) // groups, weight.shape[1:].numel()
-                    elements += sum(groups * size**2 for size in sizes if size <= options.max_factor_size)
-        instead = "structure='diagonal', structure='trace' or a smaller max_factor_size"
-        self.refuse_if_large(model, elements, "The Kronecker factors", instead)
+                    elements += sum(
+                        groups * size**2 for size in sizes if size <= self.options.max_factor_size
+                    )
+        self.refuse_if_large(model, elements, "The Kronecker factors", self.if_too_large)
 
     def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
-        padding: dict[Layer, Tensor] = {}
+        padding: dict[Layer, Tensor] = {}  # Which of each layer's positions to leave out of A.
         factored = dict.fromkeys(layer for layer in layers if isinstance(layer, Affine | Embedding))
 
         def unfactored() -> Iterator[Pass]:
@@ -53,14 +63,15 @@ class Kfac(Diagonal):
 
         super().add(layers, unfactored(), masks)
         for layer in factored:
-            if layer in padding and padding[layer].any():
-                self._add_inputs(layer, _flat(list(map(layer.input_rows, layer.calls)))[:, ~padding[layer]])
-            elif not self._add_moments(layer):
-                self._add_inputs(layer, _flat(list(map(layer.input_rows, layer.calls))))
+            is_padded = layer in padding and bool(padding[layer].any())
+            if is_padded or not self._add_moments(layer):
+                rows = _flat(list(map(layer.input_rows, layer.calls)))
+                self._add_inputs(layer, rows[:, ~padding[layer]] if is_padded else rows)
 
     def _add_gradients(
         self, layer: Layer, gradients: list[Tensor], masks: list[Tensor], padding: dict[Layer, Tensor]
     ) -> None:
+        """Add one backward pass to the layer's G, and update its entry in `padding`."""
         by_call = list(map(layer.gradient_rows, layer.calls, gradients))
         rows = _flat(by_call)
         self._add_factor(f"G/{layer.name}", rows, ones=False)
@@ -68,7 +79,7 @@ class Kfac(Diagonal):
             if layer not in padding:
                 calls = zip(layer.calls, by_call, strict=True)
                 padding[layer] = torch.cat([_padding(*each, masks) for each in calls])
-            # A mask of the right size may be another sequence's, so a position with a gradient is kept.
+            # A mask may have the right size by chance, so a position that gets a gradient is never padding.
             padding[layer] &= ~rows.any(dim=(0, 2))
 
     def _add_moments(self, layer: Layer) -> bool:
@@ -87,6 +98,7 @@ class Kfac(Diagonal):
         return True
 
     def _add_inputs(self, layer: Layer, rows: Tensor) -> None:
+        """Add (G, positions, I) inputs to the layer's A. That of an embedding counts each row's lookups."""
         self.add_to(f"rows/{layer.name}", torch.full((), rows.shape[1], device=rows.device))
         if isinstance(layer, Embedding):
             counts = rows.flatten().bincount(minlength=layer.weights["weight"].shape[0])
@@ -98,6 +110,7 @@ class Kfac(Diagonal):
             self._add_factor(f"A/{layer.name}", rows, ones="bias" in layer.weights)
 
     def _add_factor(self, key: str, rows: Tensor, ones: bool) -> None:
+        """Add `rows^T rows` to a factor. With `ones`, the rows get a last column of ones for the bias."""
         groups, count, size = rows.shape
         if size > self.options.max_factor_size:
             diagonal = self.slot(key, (groups, size + ones), rows)
@@ -142,12 +155,12 @@ def _kronecker_norms(a: Tensor, g: Tensor, rows: int) -> Norms:
 
 
 def _flat(calls: list[Tensor]) -> Tensor:
-    """Each call's (R, G, P, D) as one (G, positions, D)."""
+    """Joins the (R, G, P, D) rows of several calls into one (G, positions, D)."""
     return joined([rows.transpose(0, 1).flatten(1, 2) for rows in calls], dim=1)
 
 
 def _padding(call: Call, rows: Tensor, masks: list[Tensor]) -> Tensor:
-    """Which of the call's R P positions are padding, by the masks that have as many entries."""
+    """Which of the call's R x P positions are padding, judged by the masks that have as many entries."""
     padded = rows.new_zeros(len(rows) * rows.shape[2], dtype=torch.bool)
     for mask in masks:
         if mask.numel() == len(padded) and isinstance(call.layout, str):

@@ -1,7 +1,15 @@
 """A layer as the Fisher sees it: the calls of torch functions that apply one weight and bias.
 
-Shapes: N samples, R rows (tokens, images, nodes) that each belong to one sample, P positions in a row,
-T positions in a sample, G groups of channels, and I inputs and O outputs a group.
+The letters in shapes are:
+
+    N  samples
+    R  rows, such as tokens, images or nodes, each of which belongs to one sample
+    P  positions in a row at which the weight is applied, such as an image's pixels
+    T  positions in a sample, over all its rows and all calls
+    G  groups of channels, which is 1 except in a grouped convolution
+    I  inputs of a group, and O its outputs
+
+As in K-FAC's literature, `a` is a layer's input and `g` the gradient of its output.
 Every method is differentiable; grad mode decides whether a graph is built.
 """
 
@@ -24,7 +32,7 @@ _ELEMENTS_AT_ONCE = 2**18
 
 
 class Use(NamedTuple):
-    """What a rule reads off the arguments of a torch function."""
+    """The parts that the arguments of a torch function play for its rule."""
 
     rule: "type[Layer]"
     input: Any
@@ -33,17 +41,20 @@ class Use(NamedTuple):
     row_dims: int
     """How many trailing dimensions of the output make up one row."""
     settings: Any = None
+    """Whatever else the rule needs, such as a convolution's stride."""
 
 
 @dataclass(eq=False)
 class Call:
-    """A recorded `Use`. `output` is an edge of the graph, so a later in-place ReLU cannot change it."""
+    """A `Use` in a recorded pass, with at least one trained operand."""
 
     use: Use
     weights: dict[str, Weight]
     """The operands that are trained, by role: "weight" or "bias"."""
     output: GradientEdge
+    """Where to read the output's gradient. Unlike a tensor, an edge is not moved by a later in-place ReLU."""
     shape: torch.Size
+    """The shape of the output."""
     layout: Layout = "by sample"
 
     @property
@@ -63,6 +74,7 @@ class Layer(ABC):
 
     @classmethod
     def is_rule_of(cls, module: nn.Module) -> bool:
+        # Names are compared so that Hugging Face's `Conv1D` needs no import.
         return any(kind.__name__ in cls.module_names for kind in type(module).__mro__)
 
     @abstractmethod
@@ -101,7 +113,7 @@ class Layer(ABC):
         return summed_squares((self.per_example(role, g, part) for part in slices), summed)
 
     def from_squares(self, role: str, squared: Tensor, summed: bool) -> Tensor:
-        """Like `squares` for one position a sample, from `g**2`, which may be summed over backward passes."""
+        """Like `squares` where T is 1, but from `g**2`, which may be summed over backward passes."""
         if role == "weight":
             return self.squares(role, squared.sqrt(), summed)
         return squared.sum() if summed else squared.sum(0).reshape(self.weights[role].shape)
@@ -118,16 +130,12 @@ def parts(g: Tensor, elements_per_sample: int) -> Iterator[slice]:
 
 
 def summed_squares(per_example: Iterator[Tensor], summed: bool) -> Tensor:
-    """Over the samples of all parts, of which the first is the longest. With `summed`, over entries too."""
+    """Sums the squares over the samples of all parts, and with `summed` over the entries too."""
+    # The first part is the longest, so the others can be added to its rows.
     squares = next(per_example).square()
     for each in per_example:
         squares[: len(each)].addcmul_(each, each)
     return squares.sum() if summed else squares.sum(0)
-
-
-def total(terms: Iterator[Tensor]) -> Tensor:
-    """`sum`, without the copy that adding the first term to zero makes."""
-    return sum(terms, next(terms))
 
 
 def joined(tensors: list[Tensor], dim: int) -> Tensor:
@@ -140,6 +148,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
+# For each torch function with a rule, the function that finds the `Use`s in a call of it.
 RULES: dict[Any, Callable[..., list[Use]]] = {}
 Reader = TypeVar("Reader", bound=Callable[..., Any])
 

@@ -17,7 +17,7 @@ class Affine(Layer):
 
     @abstractmethod
     def as_weight(self, matrices: Tensor) -> Tensor:
-        """(n, G, O, I) as (n, *weight.shape)."""
+        """Rearranges (n, G, O, I) as (n, *weight.shape)."""
 
     def weight_gradients(self, a: Tensor, g: Tensor) -> Tensor:
         return self.as_weight(g.mT @ a)
@@ -37,9 +37,9 @@ class Affine(Layer):
             return super().from_squares(role, squared, summed)
         if summed:
             return (self.a.square().sum(-1) * squared.sum(-1)).sum()
-        return self.as_weight(
-            product(*(each[:, :, 0].transpose(0, 1) for each in (squared, self.a.square())))[None]
-        )[0]
+        # Each gradient is the outer product of g and a, so its square is that of their squares.
+        by_group = (each[:, :, 0].transpose(0, 1) for each in (squared, self.a.square()))
+        return self.as_weight(product(*by_group)[None])[0]
 
     @cached_property
     def _input_overlaps(self) -> Tensor:
@@ -47,6 +47,8 @@ class Affine(Layer):
 
 
 class Linear(Affine):
+    """`F.linear`, whose weight has a row for each output."""
+
     module_names: ClassVar[tuple[str, ...]] = ("Linear",)
 
     def input_rows(self, call: Call) -> Tensor:
@@ -60,7 +62,7 @@ class Linear(Affine):
 
 
 class Product(Linear):
-    """`x @ weight`, as in Hugging Face's `Conv1D`."""
+    """`x @ weight`, as in Hugging Face's `Conv1D`, whose weight has a column for each output."""
 
     module_names = ("Conv1D",)
 
@@ -86,7 +88,7 @@ def _product_and_sum(output: Tensor, *operands: Any, **others: Any) -> list[Use]
 
 
 class Embedding(Layer):
-    """A linear layer on one-hot rows, of which `a` holds the indices."""
+    """A linear layer on one-hot rows. `a` holds only the index of each row's one."""
 
     module_names = ("Embedding",)
 
@@ -102,7 +104,8 @@ class Embedding(Layer):
         return gradients.scatter_add_(1, a.expand_as(g)[:, 0], g[:, 0])
 
     def squares(self, role: str, g: Tensor, summed: bool) -> Tensor:
-        # Only the rows that a sample looked up have a gradient.
+        # Only the rows that a sample looked up have a gradient, so the lookups are summed for each (sample,
+        # row) pair that occurs, and no table is formed for each sample.
         shape = self.weights[role].shape
         offsets = shape[0] * torch.arange(self.samples, device=g.device)
         pairs, slots = (self.a.flatten(1) + offsets[:, None]).flatten().unique(return_inverse=True)

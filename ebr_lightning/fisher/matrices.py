@@ -14,7 +14,7 @@ _LANCZOS_STEPS = 256
 
 
 class Norms(NamedTuple):
-    """Python floats are doubles, so products of a confident model's tiny norms do not underflow."""
+    """A matrix's norms. As Python floats they are doubles, so products of tiny norms do not underflow."""
 
     trace: float
     frobenius_norm: float
@@ -34,7 +34,7 @@ def add_gram_(upper: Tensor, rows: Tensor) -> None:
     if len(rows) == 1 and onednn.suits(rows, size):
         onednn.add_gram_(upper[0], rows[0])
         return
-    # Strips skip nearly half of the products; a GPU prefers few launches.
+    # Narrow strips skip nearly all of the lower triangle. On a GPU, fewer launches matter more.
     strip = max(48, size // 128 * 16) if rows.is_cpu else 2048
     for start in range(0, size, strip):
         left, right = rows[..., start : start + strip].mT, rows[..., start:]
@@ -46,7 +46,7 @@ def add_gram_(upper: Tensor, rows: Tensor) -> None:
 
 
 def symmetric(upper: Tensor) -> Tensor:
-    """The whole matrices that `add_gram_` stands for."""
+    """The symmetric matrices that have these upper triangles."""
     whole = upper.triu()
     for start in range(0, whole.shape[-1], 64):  # In strips, the transposed reads stay in the cache.
         stop = start + 64
@@ -55,6 +55,7 @@ def symmetric(upper: Tensor) -> Tensor:
 
 
 def diagonal_norms(diagonal: Tensor) -> Norms:
+    """Norms of a diagonal matrix with no negative entry. It is scaled first, so that no square underflows."""
     largest = diagonal.max().item()
     if not largest > torch.finfo(diagonal.dtype).tiny:
         return Norms(largest, largest, largest)
@@ -72,7 +73,7 @@ def gram_norms(upper: Tensor) -> Norms:
 
 
 def _top_eigenvalue(matrix: Tensor) -> float:
-    """By Lanczos iteration, which takes tens of matrix-vector products and no decomposition."""
+    """Uses Lanczos iteration, which takes tens of matrix-vector products and no decomposition."""
     size = len(matrix)
     if size <= _EIGENSOLVER_SIZE:
         return torch.linalg.eigvalsh(matrix.cpu().double())[-1].item()

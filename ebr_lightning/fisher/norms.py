@@ -44,13 +44,14 @@ def _batch_norm(_: Any, input: Tensor, running_mean: Any, running_var: Any, **gi
 
 
 def _scaled(x: Tensor, dims: Iterable[int], eps: float | None, is_centered: bool = True) -> Tensor:
+    """`x` with a mean square of 1 over `dims`, and if `is_centered` with a mean of 0."""
     dims, eps = tuple(dims), torch.finfo(x.dtype).eps if eps is None else eps
     x = x - x.mean(dims, keepdim=True) if is_centered else x
     return x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
 
 
 def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
-    """PyTorch's own saves the norms as constants, so its second derivative is silently wrong."""
+    """Replaces the fused kernel, which saves the norms as constants and has a wrong second derivative."""
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
 
 

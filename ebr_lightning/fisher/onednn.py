@@ -13,15 +13,16 @@ ENABLED = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_ca
 
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 _FEWEST_PRODUCTS = 2**21
-# PyTorch convolves an image of up to this many entries by itself.
+# PyTorch hands oneDNN only images with more entries than this.
 _SMALL_IMAGE = 20480
+# A Gram matrix is filled this many columns at a time.
 _STRIP = 128
 # Dilation does not change a 1 x 1 convolution, but without it PyTorch would turn that into a matrix product.
 _DILATION = (2, 2)
 
 
 def suits(rows: Tensor, columns: int) -> bool:
-    """Whether to multiply `rows` by a matrix of so many columns here."""
+    """Whether oneDNN is the faster way to multiply `rows` by a matrix of so many columns."""
     eligible = ENABLED and bool(torch.backends.mkldnn.enabled) and rows.is_cpu and rows.dtype == torch.float32
     is_large = rows.numel() > _SMALL_IMAGE and rows.numel() * columns >= _FEWEST_PRODUCTS
     return eligible and is_large and not torch.is_autocast_enabled("cpu")
@@ -38,7 +39,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left^T right`."""
+    """`left^T right`, for two matrices with the same number of rows."""
     if len(left) > 2 * max(left.shape[1], right.shape[1]):  # Tall matrices are read without a transpose.
         return kernel_gradient(_as_image(right), _as_image(left), (1, 1), (1, 1), _DILATION, 1)[..., 0, 0]
     image = functional.conv_transpose2d(_as_image(left.T), right[..., None, None], dilation=_DILATION)
@@ -69,5 +70,5 @@ def kernel_gradient(
 
 
 def _as_image(rows: Tensor) -> Tensor:
-    """One line of pixels, a row each."""
+    """A channels-last image that is one pixel high, and has a pixel for each row."""
     return rows.reshape(1, 1, -1, rows.shape[-1]).contiguous().movedim(-1, 1)

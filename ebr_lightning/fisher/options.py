@@ -13,7 +13,7 @@ LikelihoodName = Literal["categorical", "bernoulli", "gaussian"]
 
 
 class FisherKeywords(TypedDict, total=False):
-    """The options that are given by keyword only, for editors and LightningCLI."""
+    """The keyword-only options, typed so that editors and LightningCLI see them behind `**options`."""
 
     likelihood: LikelihoodName
     mc_samples: int
@@ -28,6 +28,8 @@ class FisherKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class FisherOptions:
+    """The checked options, with their defaults."""
+
     structure: StructureName = "kfac"
     fisher_type: FisherType = "mc"
     likelihood: LikelihoodName = "categorical"
@@ -46,7 +48,7 @@ class FisherOptions:
         check_choice("likelihood", self.likelihood, get_args(LikelihoodName))
         for name in ("per_layer", "dropout"):
             check_choice(name, getattr(self, name), (True, False))
-        # NumPy scalars become plain numbers.
+        # NumPy scalars are replaced by plain numbers, which a frozen dataclass allows only this way.
         plain = partial(object.__setattr__, self)
         for name in ("mc_samples", "max_factor_size", "max_backward_passes"):
             plain(name, check_count(name, getattr(self, name)))

@@ -1,4 +1,7 @@
-"""Watches a forward pass for torch functions that apply weights and have a rule. No module is touched."""
+"""Watches a forward pass for the torch functions that apply weights, such as `F.linear`.
+
+Watching functions needs no hook on any module, and also finds the weights that a model applies by hand.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
@@ -19,14 +22,17 @@ _ADDITIONS = {torch.add, Tensor.add, Tensor.add_}
 
 
 class _Recorded(NamedTuple):
+    """One call of a torch function that has a rule."""
+
     calls: list[Call]
     sources: list[Any]
-    """The nodes, or leaf tensors, of the operands that no rule accounts for."""
+    """The autograd nodes, or leaf tensors, of all its operands but the weights in `calls`."""
     versions: list[int | None]
+    """For each of `calls`, how often its input had been written to in place by then."""
 
 
 class Reached(NamedTuple):
-    """What some outputs depend on."""
+    """The recorded calls and other uses of parameters that lead to some outputs."""
 
     calls: list[Call]
     loose: set[str]
@@ -36,7 +42,7 @@ class Reached(NamedTuple):
 
 
 class Recording(TorchFunctionMode):
-    """A context for one forward pass.
+    """A context that records the calls of one forward pass.
 
     Args:
         only: The names of the parameters to follow. By default all that are trainable.
@@ -56,6 +62,8 @@ class Recording(TorchFunctionMode):
         }
         self.without_gradient: set[str] = set()
         """The parameters that were applied while gradients were off."""
+        self.sizes: list[int] = []
+        """The number of entries in each tensor that the pass computed, in order."""
         self._recorded: dict[Node, _Recorded] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -67,17 +75,22 @@ class Recording(TorchFunctionMode):
                 return UNFUSED[func](*args, **kwargs)
         if func in _ADDITIONS and may_rewrite and len(args) == 2:
             args = self._with_own_lookups(*args), self._with_own_lookups(*args[::-1])
-        run = self._stand_in(func) if may_rewrite else func
-        if func not in RULES:
-            return run(*args, **kwargs)
-        operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        # Only a function with a rule is recorded, but any may use a parameter while gradients are off.
+        is_watched = func in RULES or not torch.is_grad_enabled()
+        operands = (
+            [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)] if is_watched else []
+        )
         weights = {each: weight for each in operands if (weight := Weight.of(each, self.names))}
+        # The nodes are read before the call, as an in-place function gives its operand a new one.
         sources = [(each, each.grad_fn or each) for each in operands] if weights else []
-        output = run(*args, **kwargs)
-        if weights and not output.requires_grad:
-            self.without_gradient.update(weight.name for weight in weights.values())
-        elif weights and output.is_floating_point():
-            self._record(output, RULES[func](output, *args, **kwargs), weights, sources)
+        output = (self._stand_in(func) if may_rewrite else func)(*args, **kwargs)
+        results = output if isinstance(output, tuple) else (output,)
+        self.sizes += (each.numel() for each in results if isinstance(each, Tensor))
+        if weights and isinstance(output, Tensor):
+            if not output.requires_grad:
+                self.without_gradient.update(weight.name for weight in weights.values())
+            elif func in RULES and output.is_floating_point():
+                self._record(output, RULES[func](output, *args, **kwargs), weights, sources)
         return output
 
     def reached(self, outputs: Tensor) -> Reached:
@@ -119,7 +132,8 @@ class Recording(TorchFunctionMode):
         weights: dict[Tensor, Weight],
         sources: list[tuple[Tensor, Any]],
     ) -> None:
-        # Writing to a view, as an in-place ReLU does, reroutes the graph around the view's own node.
+        # `F.linear` may return a view. Writing to it, as an in-place ReLU does, takes the view's own node
+        # out of the graph, so the gradient is read at its base where that holds the same entries.
         base = base_of(output)
         is_whole_base = base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous()
         edge, calls, versions = get_gradient_edge(base if is_whole_base else output), [], []
@@ -134,9 +148,10 @@ class Recording(TorchFunctionMode):
             self._recorded[edge.node] = _Recorded(calls, [source for _, source in sources], versions)
 
     def _with_own_lookups(self, term: Any, other: Any) -> Any:
-        """`term`, looked up once for each sample if it is a position embedding that all would share.
+        """`term` of a sum, looked up again for each sample if it is an embedding that all would share.
 
-        Shared rows would send the table down the general path, which is far slower.
+        A row that is broadcast to all samples belongs to none, which would send the table down the general
+        path. That gives the same result, but far more slowly.
         """
         recorded = self._recorded.get(term.grad_fn) if isinstance(term, Tensor) and term.grad_fn else None
         if recorded is None or not isinstance(other, Tensor):
@@ -153,5 +168,6 @@ class Recording(TorchFunctionMode):
 
 
 def check_not_reentrant(node_names: Iterable[str]) -> None:
+    """Refuses a graph with a reentrant checkpoint, through which `autograd.grad` cannot go."""
     if "CheckpointFunctionBackward" in node_names:
         raise RuntimeError("Reentrant checkpointing hides its layers' gradients. Pass use_reentrant=False.")

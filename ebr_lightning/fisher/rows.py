@@ -5,23 +5,26 @@ into graphs. So the same direction is backpropagated twice, the second time scal
 A row whose gradient is scaled by exactly one code belongs to that sample.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-# The rows come sample after sample, or position after position, or (N, K) indices list each sample's rows.
+# "by sample" is all rows of the first sample, then of the second. "by position" is the first row of every
+# sample, then the second. Any other order is an (N, K) tensor that lists the indices of each sample's rows.
 Layout = Literal["by sample", "by position"] | Tensor
 
+# The owner of a row that gets no gradient.
 _NOBODY = -1
+# A row's gradient must be scaled by a code to within this relative error.
 _TOLERANCE = 1e-4
 # Smaller gradients have lost digits to underflow, and add nothing.
 _NEGLIGIBLE = 1e-30
 
 
 def by_sample(rows: Tensor, layout: Layout, samples: int) -> Tensor:
-    """(R, G, P, D) as (N, G, T, D). Samples with fewer rows than others are filled up with zeros."""
+    """Regroups (R, G, P, D) as (N, G, T, D). Samples with fewer rows than others are filled up with zeros."""
     if isinstance(layout, Tensor):
         grouped = torch.cat([rows, torch.zeros_like(rows[:1])])[layout]
     elif layout == "by sample":
@@ -31,19 +34,20 @@ def by_sample(rows: Tensor, layout: Layout, samples: int) -> Tensor:
     return grouped.transpose(1, 2).flatten(2, 3)
 
 
-def find_owners(outputs: Tensor, backward: Callable[[Tensor], list[Tensor]]) -> list[Tensor | None]:
-    """For each (R, D) gradient that `backward` returns, each row's sample. None if samples share rows."""
+def find_owners(outputs: Tensor, backward: Callable[[Tensor], Iterable[Tensor]]) -> list[Tensor | None]:
+    """For each (R, D) gradient that `backward` gives, the sample of each row. None if samples share rows."""
     direction = noise_like(outputs)
-    plain = backward(direction)
-    is_fp16 = any(rows.dtype == torch.float16 for rows in plain)  # Larger codes would overflow it.
     wide = torch.promote_types(outputs.dtype, torch.float32)
-    sizes = [rows.abs().sum(1, dtype=wide) for rows in plain]
-    signs = [rows.sign() for rows in plain]
-    del plain
+    # A row's signs and its absolute sum are enough to read off its scale later, and take far less memory.
+    sizes, signs, is_fp16 = [], [], False
+    for rows in backward(direction):
+        sizes.append(rows.abs().sum(1, dtype=wide))
+        signs.append(rows.sign().to(torch.int8))
+        is_fp16 |= rows.dtype == torch.float16
     is_live = [size.isfinite() & (size > _NEGLIGIBLE) for size in sizes]
     owners: list[Tensor | None] = [torch.zeros_like(size, dtype=torch.long) for size in sizes]
     # The codes are 1, -1, 2, -2, 4 and so on, which scale without rounding. There are only `base` of them,
-    # so each pass finds one digit of the sample's number.
+    # so each pass finds one digit of the sample's number. Float16 would overflow with any but the first two.
     base, place = 2 if is_fp16 else 128, 1
     while place < len(outputs):
         digits = torch.arange(len(outputs), device=outputs.device) // place % base
@@ -80,6 +84,7 @@ def layout_of(owners: Tensor, samples: int) -> Layout:
 
 
 def shows_every_sample(owners: Tensor, samples: int) -> bool:
+    """Whether every sample owns a row, so that the layout rests on evidence about all of them."""
     return len(owners[owners != _NOBODY].unique()) == samples
 
 
@@ -90,4 +95,5 @@ def noise_like(tensor: Tensor) -> Tensor:
 
 
 def _codes(digits: Tensor) -> Tensor:
+    """Maps 0, 1, 2, 3, 4 to 1, -1, 2, -2, 4, and so on."""
     return (1 - 2 * (digits % 2)) * torch.exp2(digits // 2)

@@ -13,13 +13,17 @@ from ebr_lightning.fisher.options import FisherOptions
 
 
 class Structure(ABC):
-    """Collects `sums`, whose keys are "kind/layer name". Creating one refuses a model that would not fit."""
+    """Collects `sums`, whose keys are "kind/name", where the name is a layer's or a parameter's."""
 
     reported = Norms._fields
+    """The norms that this structure can give."""
 
-    def __init__(self, model: nn.Module, options: FisherOptions) -> None:
+    def __init__(self, options: FisherOptions) -> None:
         self.options = options
         self.sums: dict[str, Tensor] = {}
+
+    def prepare(self, model: nn.Module) -> None:  # noqa: B027
+        """Comes before the first `add`. Refuses a model whose sums would take too much memory."""
 
     @abstractmethod
     def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
@@ -31,10 +35,11 @@ class Structure(ABC):
     @staticmethod
     @abstractmethod
     def blocks(sums: Mapping[str, Tensor]) -> list[tuple[str, Norms]]:
-        """Each block's module and norms, not yet divided by the number of samples."""
+        """For each diagonal block, its module's name and its norms, not yet divided by the sample count."""
 
     @staticmethod
     def total_norms(sums: Mapping[str, Tensor], layers: dict[str, Norms]) -> Norms:
+        """The norms of the whole matrix, which by default is zero outside the layers' blocks."""
         return side_by_side(list(layers.values()))
 
     def slot(self, key: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -44,7 +49,7 @@ class Structure(ABC):
         return self.sums[key]
 
     def add_to(self, key: str, term: Tensor) -> None:
-        """Add `term` to a sum. It may become the sum, so the caller must not use it again."""
+        """Add `term` to a sum. The tensor may be taken over, so the caller must not use it again."""
         if key in self.sums:
             self.sums[key] += term
         else:
@@ -55,12 +60,13 @@ class Structure(ABC):
         self.sums[key] = torch.ones((), dtype=torch.long, device=device)
 
     def refuse_if_large(self, model: nn.Module, elements: int, what: str, instead: str) -> None:
+        """Raises if so many `elements`, in the precision of the model's sums, exceed `max_gigabytes`."""
         double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
         gigabytes = elements * (8 if double else 4) / 1e9
         if gigabytes > self.options.max_gigabytes:
             raise ValueError(
-                f"{what} would take {gigabytes:,.1f} GB, more than "
-                f"max_gigabytes={self.options.max_gigabytes}. Use {instead}."
+                f"{what} would take {gigabytes:,.1f} GB, and the limit is {self.options.max_gigabytes} GB. "
+                f"Use {instead}."
             )
 
 

@@ -1,4 +1,7 @@
-"""Fused functions spelled out. The rule for `F.linear` then serves attention and recurrent layers too."""
+"""Fused functions, written out in plain operations that a `Recording` can see.
+
+Attention and recurrent layers then call `F.linear`, and need no rule of their own.
+"""
 
 import functools
 import types
@@ -12,7 +15,7 @@ from torch.nn import functional
 from ebr_lightning._core.private import fused_weight_norm
 from ebr_lightning.fisher.norms import weight_norm
 
-# From the projections of the input and of the hidden state, and the old state, to the new state.
+# A time step takes the projected input, the projected hidden state and the old state, and gives the new.
 Step = Callable[..., list[Tensor]]
 
 
@@ -38,6 +41,7 @@ def _cell(
     b_input: Any = None,
     b_hidden: Any = None,
 ) -> Any:
+    """Stands in for `torch.lstm_cell` and its kin."""
     state = [state] if isinstance(state, Tensor) else state
     new = step(
         functional.linear(input, w_input, b_input), functional.linear(state[0], w_hidden, b_hidden), *state
@@ -46,7 +50,8 @@ def _cell(
 
 
 def _network(step: Step, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """Takes the arguments of `torch.lstm`, for a packed sequence or a padded one."""
+    """Stands in for `torch.lstm` and its kin, which take a padded sequence or a packed one."""
+    # A packed sequence comes with its batch sizes, which moves `has_biases` one place on.
     if isinstance(arguments[2], bool):
         *arguments, batch_first = arguments  # type: ignore[assignment]
         steps = input.transpose(0, 1) if batch_first else input
@@ -68,10 +73,13 @@ def _packed(
     training: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    """`rows` holds each time step in turn, and `sizes` how many sequences are still running then."""
+    """Runs every layer and direction, and returns the outputs and the last states.
+
+    `rows` holds each time step in turn, and `sizes` how many sequences are still running at that step.
+    """
     start = [start] if isinstance(start, Tensor) else start
-    ends: list[list[Tensor]] = []
-    count = len(weights) // len(start[0])
+    ends: list[list[Tensor]] = []  # The last state of each layer and direction so far.
+    count = len(weights) // len(start[0])  # The number of weights that each of those has.
     for layer in range(layers):
         rows, outputs = functional.dropout(rows, dropout, training) if layer else rows, []
         for order in (1, -1)[: 1 + bidirectional]:
@@ -92,7 +100,10 @@ def _packed(
 
 
 def _without_dispatch(function: Any) -> Callable[..., Any]:
-    """A copy that runs its own body. The original hands itself back to the active `TorchFunctionMode`."""
+    """A copy of a Python function of torch's that runs its own body.
+
+    The original hands itself whole to the active `TorchFunctionMode`, which then never sees the calls inside.
+    """
     names = function.__globals__ | {"has_torch_function": lambda operands: False}
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
 

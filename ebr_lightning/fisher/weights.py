@@ -1,4 +1,8 @@
-"""Which part of which parameter a tensor is: the whole, or a slice as in attention's packed projections."""
+"""Tells which part of which parameter a tensor is.
+
+A function may get a whole parameter or only a view of it, such as a transpose, or the third of attention's
+packed matrix that projects the queries.
+"""
 
 import itertools
 import math
@@ -36,6 +40,7 @@ class Weight(NamedTuple):
             return None
         offset = tensor.storage_offset() - base.storage_offset()
         view = cls(names[base], base.shape, tensor.shape, tensor.stride(), offset)
+        # An expanded view shows one entry in several places, whose gradients would have to be added first.
         repeats_entries = tensor.numel() > view.end - offset
         return None if repeats_entries else view
 
@@ -45,10 +50,11 @@ class Weight(NamedTuple):
 
     @property
     def end(self) -> int:
+        """The index just past the window's last entry in the flattened parameter."""
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     def within(self, flat: Tensor) -> Tensor:
-        """The entries that belong to this weight, of a tensor whose last dimension spans the parameter."""
+        """A view of this weight's entries in `flat`, whose last dimension is the flattened parameter."""
         shape, strides = (*flat.shape[:-1], *self.shape), (*flat.stride()[:-1], *self.strides)
         return flat.as_strided(shape, strides, flat.storage_offset() + self.offset)
 
@@ -60,6 +66,7 @@ def may_overlap(views: Iterable[Weight]) -> bool:
 
 
 def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers; any other as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -28,11 +28,7 @@ _SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAF
 class GeometryCallback(PenaltyCallback):
     """Adds `strength` times a penalty function to the loss, and logs the function as `geometry/<name>`.
 
-    Args:
-        strength: The penalty's weight.
-        every_n_steps: Apply it at every n-th step only, n times as strongly.
-        model: The name of the submodule to penalize. By default the LightningModule.
-        options: The keyword arguments of the function.
+    A subclass sets `name` and `function`, and passes the function's keyword arguments as `options`.
     """
 
     name: ClassVar[str]
@@ -68,12 +64,13 @@ class GeometryCallback(PenaltyCallback):
         return self.strength > 0 and is_due(trainer, self.every_n_steps)
 
     def weighted(self, value: Tensor) -> Tensor:
+        """The term to add to the loss. The unweighted `value` is kept for the log."""
         self._latest = value.detach()
         return value * (self.strength * self.every_n_steps)
 
 
 class PassKeywords(TypedDict, total=False):
-    """What every callback on predictions takes. See `PassCallback`."""
+    """The keyword arguments of `PassCallback`, typed so that editors and LightningCLI see them."""
 
     every_n_steps: int
     model: str | None
@@ -83,7 +80,11 @@ class PassKeywords(TypedDict, total=False):
 
 
 class PassCallback(GeometryCallback):
-    """For penalties on predictions. It reuses the step's own calls of the model, and reads no batch."""
+    """The base of the callbacks that penalize predictions, which are all but `PacBayesCallback`.
+
+    It watches `training_step` call the model, and penalizes the calls that lead to the loss. So it needs no
+    knowledge of the batch's format.
+    """
 
     def __init__(
         self,
@@ -96,25 +97,27 @@ class PassCallback(GeometryCallback):
         likelihood: LikelihoodName = "categorical",
         class_dim: int | None = None,
     ) -> None:
-        """The options that every penalty on predictions takes. The penalty's function describes its own.
+        """The options that all callbacks on predictions share. The class describes its own.
 
         Args:
-            strength: The penalty's weight.
-            every_n_steps: Apply it at every n-th step only, n times as strongly.
+            strength: The penalty's weight in the loss.
+            every_n_steps: Apply the penalty at every n-th step only, and n times as strongly.
             model: The name of the submodule whose outputs are the predictions. By default the LightningModule
                 if the step calls it, or else the one child that holds all trainable parameters.
             seed: With the rank and the batch's number, it fixes the penalty's random numbers. So a resumed
                 run draws the same ones, and the global generators are left alone.
-            likelihood: "categorical" or "bernoulli" for logits, "gaussian" for means of variance 1.
-            class_dim: Where categorical outputs have their classes. By default last.
+            likelihood: What the outputs are: logits of classes ("categorical"), independent logits
+                ("bernoulli"), or means with variance 1 ("gaussian").
+            class_dim: The dimension in which categorical outputs have their classes. By default the last.
         """
         options = options | {"likelihood": likelihood, "class_dim": class_dim}
         super().__init__(strength, options, every_n_steps, model)
         self.seed = check_integer("seed", seed)
-        self._passes: list[ForwardPass] | None = None  # None unless a step with the penalty is running
-        self._watched: list[int] = []  # the ids of the modules whose calls were last watched
+        # The calls of the model that await a loss. It is None unless a step with the penalty is running.
+        self._passes: list[ForwardPass] | None = None
+        self._watched: list[int] = []  # The ids of the modules whose calls were last watched.
         self._was_due = self._is_in_pass = False
-        # A loss that no watched call leads to means that the penalty would silently be zero.
+        # If there is a loss but no watched call ever leads to it, the penalty would silently be zero.
         self._has_found_pass = self._has_seen_loss = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
@@ -183,6 +186,7 @@ class PassCallback(GeometryCallback):
         return None if value is None else self.weighted(value)
 
     def _candidates(self, pl_module: LightningModule) -> list[nn.Module]:
+        """The modules whose outputs may be the predictions. Only the outermost call of these counts."""
         if self.model is not None:
             return [unwrapped(pl_module.get_submodule(self.model))]
         trainable = {parameter for parameter in pl_module.parameters() if parameter.requires_grad}
@@ -192,11 +196,12 @@ class PassCallback(GeometryCallback):
         ]
 
     def _watch(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the module's `forward` during a penalized step, and records the call."""
         # In manual optimization the call is enough, as a step's losses may all train other networks.
         self._has_found_pass |= self._manual is not None
         if self._passes is None or self._is_in_pass or is_paused() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        batch = Batch.of_call(args, kwargs)
+        batch = Batch.of_call(module, args, kwargs)
         self._is_in_pass = True
         try:
             self._passes.append(ForwardPass(module, batch, forward))

@@ -1,7 +1,4 @@
-"""One callback for each penalty. They combine with each other and with `EBRCallback`, in any order.
-
-Each takes the options of its function, and those of `GeometryCallback` or `PassCallback`.
-"""
+"""One callback for each penalty. They combine with each other and with `EBRCallback`, in any order."""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -24,7 +21,13 @@ from ebr_lightning.geometry.trace import fisher_trace_penalty
 
 
 class FisherTraceCallback(PassCallback):
-    """Adds `fisher_trace_penalty`.
+    """Adds `fisher_trace_penalty` to the loss, and logs it as "geometry/fisher_trace".
+
+    Args:
+        strength: The penalty's weight. Start where its product with the logged value is near the loss.
+        probes: The number of random directions, at one backward pass each. None is exact.
+
+    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
 
     Example:
         >>> callback = FisherTraceCallback(0.003, likelihood="gaussian", every_n_steps=4)
@@ -38,7 +41,14 @@ class FisherTraceCallback(PassCallback):
 
 
 class KfacNormCallback(PassCallback):
-    """Adds `kfac_norm_penalty`, with the factors of all the step's calls and of all ranks pooled."""
+    """Adds `kfac_norm_penalty` to the loss, and logs it as "geometry/kfac_norm".
+
+    Args:
+        strength: The penalty's weight. Start where its product with the logged value is near the loss.
+        sync_ranks: Pool the factors of all ranks. Those of a step's calls of the model are always pooled.
+
+    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
+    """
 
     name, function = "kfac_norm", kfac_norm_penalty
 
@@ -52,7 +62,15 @@ class KfacNormCallback(PassCallback):
 
 
 class DropoutPenaltyCallback(PassCallback):
-    """Adds `dropout_penalty`. A strength of 1 stands in for dropout at the given `rate`."""
+    """Adds `dropout_penalty` to the loss, and logs it as "geometry/dropout".
+
+    Args:
+        strength: The penalty's weight. At 1 it stands in for dropout at the given `rate`.
+        rate: One dropout rate for the inputs of all hidden layers, or rates by module name or glob.
+        probes: The number of random directions, at one backward pass each. None is exact.
+
+    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
+    """
 
     name, function = "dropout", dropout_penalty
 
@@ -68,7 +86,14 @@ class DropoutPenaltyCallback(PassCallback):
 
 
 class PerturbationKLCallback(PassCallback):
-    """Adds `perturbation_kl`. A strength of 1 stands in for training with noisy weights."""
+    """Adds `perturbation_kl` to the loss, and logs it as "geometry/perturbation_kl".
+
+    Args:
+        strength: The penalty's weight. At 1 it stands in for training with noisy weights.
+        spread: How far each weight is moved, up or down at random.
+
+    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
+    """
 
     name, function = "perturbation_kl", perturbation_kl
 
@@ -77,7 +102,15 @@ class PerturbationKLCallback(PassCallback):
 
 
 class DistillationCallback(PassCallback):
-    """Adds `distillation_kl`. The teacher is moved to the model's device, and is in no checkpoint."""
+    """Adds `distillation_kl` to the loss, and logs it as "geometry/distillation_kl".
+
+    Args:
+        strength: The penalty's weight.
+        teacher: The model to imitate. It is moved to the model's device, and is saved in no checkpoint.
+        temperature: Divides both models' outputs.
+
+    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
+    """
 
     name, function = "distillation_kl", distillation_kl
 
@@ -97,7 +130,18 @@ class DistillationCallback(PassCallback):
 
 
 class CurvatureCallback(PassCallback):
-    """Adds `curvature_penalty`."""
+    """Adds `curvature_penalty` to the loss, and logs it as "geometry/curvature".
+
+    Args:
+        strength: The penalty's weight. Start where its product with the logged value is near the loss.
+        damping: What is added to the Fisher matrix's diagonal.
+        probes: The number of pairs of random directions.
+        orthonormal: Estimate the curvature itself and not an upper bound, at five times the linear solves.
+        iterations: The most steps of conjugate gradients in a solve.
+        tolerance: The relative residual at which a solve stops.
+
+    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
+    """
 
     name, function = "curvature", curvature_penalty
 
@@ -118,10 +162,18 @@ class CurvatureCallback(PassCallback):
 
 
 class PacBayesCallback(GeometryCallback):
-    """Adds `pac_bayes_penalty`.
+    """Adds `pac_bayes_penalty` to the loss, and logs it as "geometry/pac_bayes".
 
     Args:
-        prior: By default the model's state before the first batch. It is kept as `prior`, and in checkpoints.
+        strength: The penalty's weight. At 1 the sum with the loss has the form of Catoni's bound.
+        spread: The standard deviation of the noise on each trainable weight.
+        samples: The size of the training set.
+        lam: Catoni's lambda, by default `samples`. A larger one pulls the weights less.
+        epsilon: The probability that the bound fails.
+        prior: The state dict that the weights are drawn towards. By default the model's before the first
+            batch. It is kept as the attribute `prior`, for `pac_bayes_bound`, and saved in checkpoints.
+        every_n_steps: Apply the penalty at every n-th step only, and n times as strongly.
+        model: The name of the submodule to penalize. By default the LightningModule.
     """
 
     name, function = "pac_bayes", pac_bayes_penalty
@@ -154,7 +206,8 @@ class PacBayesCallback(GeometryCallback):
     def on_load_checkpoint(  # type: ignore[override]
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # A run that stored version 1 took its default prior after centering.
+        # A run that stored version 1 took its default prior after centering, so that prior has seen data.
+        # `on_train_start` marks it so, and `pac_bayes_bound` then refuses it.
         states = checkpoint["callbacks"]
         is_first_version = self.state_key in states and "version" not in states[self.state_key]
         self._is_prior_centered = is_first_version and self.prior is None and "CenteringCallback" in states
@@ -186,6 +239,7 @@ class PacBayesCallback(GeometryCallback):
             return None
         model = pl_module.get_submodule(self.model or "")
         if not pl_module.automatic_optimization:
+            # A step may have several losses, and the penalty belongs only to one that trains this model.
             trained = {getattr(node, "variable", None) for node in graph_of(loss)}.difference(ignored)
             if trained.isdisjoint(model.parameters()):
                 return None

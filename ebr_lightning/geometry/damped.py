@@ -1,9 +1,13 @@
 """The second fundamental form of a network, damped and estimated without a matrix.
 
-The surface is the graph (sqrt(damping) theta, phi(theta)), where phi places the batch's predictions so that
-lengths are those of the Fisher metric. Its own metric is g = F + damping I. For h = d2 phi[u, v], the squared
-normal part is min_w |h - J w|^2 + damping |w|^2. Its mean over u and v of covariance g^-1 is the squared
-norm of the form.
+The second fundamental form says how much a surface bends. Here the surface is the graph
+(sqrt(damping) theta, phi(theta)), where theta holds the weights, and phi places the batch's predictions so
+that lengths are those of the Fisher metric. With J the Jacobian of phi, the surface's own metric is
+g = J^T J + damping I.
+
+For two directions u and v, let h = d2 phi[u, v] be the second derivative. The squared length of its part that
+is normal to the surface is min_w |h - J w|^2 + damping |w|^2. The mean of that over random u and v of
+covariance g^-1 is the squared norm of the form.
 """
 
 import math
@@ -14,10 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_count
-from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.fisher.layer import widened
 from ebr_lightning.fisher.norms import PlainNorms
 from ebr_lightning.fisher.options import LikelihoodName
-from ebr_lightning.geometry.divergences import log_probabilities
+from ebr_lightning.fisher.weights import as_real
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import random_signs
 
@@ -39,14 +43,16 @@ def curvature_penalty(
     """An estimate of the squared norm of the damped second fundamental form, unbiased in value and gradient.
 
     Args:
-        damping: Directions whose Fisher eigenvalue is well above this count as tangent.
-        probes: Pairs of random directions.
-        orthonormal: Draw them in the surface's own frame, at five solves a pair. Otherwise they are drawn as
-            if the Fisher matrix were zero, which takes one solve and gives an upper bound.
+        damping: What is added to the Fisher matrix's diagonal. Bending along directions whose eigenvalue is
+            well above it counts as tangent to the surface, and is not penalized.
+        probes: The number of pairs of random directions.
+        orthonormal: Draw the directions in the surface's own frame, at five linear solves for each pair. By
+            default they are drawn as if the Fisher matrix were zero, which takes one solve and estimates an
+            upper bound.
         iterations: The most steps of conjugate gradients in a solve. Stopping early overestimates.
         tolerance: The relative residual at which a solve stops.
 
-    The other arguments are those of `fisher_trace_penalty`.
+    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood`, `class_dim` and `generator`.
     """
     surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
     return surface.mean_squared_normal(probes, orthonormal, generator, needs_gradient=True)
@@ -67,14 +73,18 @@ def curvature(
 ) -> Tensor:
     """The norm of the damped second fundamental form in an orthonormal frame, as a metric with no gradient.
 
-    It tends to `second_fundamental_form_norm` of the graph as `probes` grows. See `curvature_penalty`.
+    It tends to `second_fundamental_form_norm` of the graph as `probes` grows. `curvature_penalty` describes
+    the arguments.
     """
     surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
     return surface.mean_squared_normal(probes, True, generator, needs_gradient=False).sqrt()
 
 
 class _Surface:
-    """Products with the derivatives of `points`. They use backward passes, as forward mode has gaps."""
+    """Products with the derivatives of phi, which is `points`, by the weights.
+
+    All of them use backward passes, since many operations have no forward-mode derivative.
+    """
 
     def __init__(
         self,
@@ -91,22 +101,20 @@ class _Surface:
         # Conjugate gradients do not converge on products that autocast has rounded.
         with own_arithmetic(forward.device):
             with PlainNorms():
-                logits = forward.repeat(batch=cast(forward.inputs(), self.weights[0].dtype))
-            points = forward.outputs(likelihood, class_dim, logits)
-            if likelihood != "gaussian":
-                points = 2 * (log_probabilities(points, likelihood) / 2).exp()
-            self.points = forward.without_padding(points).flatten() / math.sqrt(len(points))
-            # J^T c is linear in c, so differentiating it by c multiplies by J.
+                logits = forward.repeat(batch=cast(forward.inputs(), self.weights[0]), autocast=False)
+            predicted = forward.likelihood(likelihood, class_dim, logits)
+            self.points = predicted.without_padding(predicted.points()).flatten() / math.sqrt(forward.samples)
+            # `pulled` is J^T c. It is linear in c, so backpropagating a vector to c multiplies that by J.
             self.cotangent = torch.zeros_like(self.points, requires_grad=True)
             self.pulled = self.pull(self.cotangent, create_graph=True)
 
     def mean_squared_normal(
         self, probes: int, orthonormal: bool, generator: torch.Generator | None, needs_gradient: bool
     ) -> Tensor:
-        check_count("probes", probes)  # None is no option here, as there is no exact form.
+        check_count("probes", probes)  # The other penalties accept None, but here nothing is exact.
         with own_arithmetic(self.points.device):
-            estimates = (self._squared_normal(orthonormal, needs_gradient, generator) for _ in range(probes))
-            return total(estimates) / probes
+            estimates = [self._squared_normal(orthonormal, needs_gradient, generator) for _ in range(probes)]
+            return torch.stack(estimates).mean()
 
     def pull(self, vector: Tensor, create_graph: bool = False) -> Tensor:
         """J^T vector."""
@@ -148,13 +156,15 @@ class _Surface:
                 for start, noise in zip(starts, noises, strict=True)
             ]
         u, v = directions
+        # Differentiating <c, J u> by the weights, and that by c along v, gives h = d2 phi[u, v].
         bend = _derivative(self.push(u, create_graph=True), self.weights, self.cotangent, create_graph=True)
         h = _derivative(bend, [self.cotangent], v, needs_gradient)
         # At the minimum over w the derivative by w vanishes, so w may be a constant.
         w = self.solve(self.pull(h.detach()))
         value = (h - self.push(w, needs_gradient)).square().sum() + self.damping * w.dot(w)
         if orthonormal and needs_gradient:
-            # The frame moves with the weights too. Differentiate the equation that each direction solves.
+            # The directions depend on the weights too, through the equations that they solve. Implicit
+            # differentiation gives that part of the gradient, which is added as a term of value zero.
             slopes = torch.autograd.grad(value, directions, retain_graph=True, materialize_grads=True)
             for slope, direction, noise in zip(slopes, directions, noises, strict=True):
                 adjoint = self.push(self.solve(slope), create_graph=True)
@@ -164,10 +174,10 @@ class _Surface:
 
 
 def _derivative(of: Tensor, by: Sequence[Tensor], vector: Tensor, create_graph: bool) -> Tensor:
-    """A vector-Jacobian product, flattened. Zero if `of` is constant, as a linear map's derivative is."""
+    """A vector-Jacobian product, flattened. It is zero if `of` is constant, as J is in a linear model."""
     if not of.requires_grad:
-        return vector.new_zeros(sum(each.numel() for each in by))
+        return vector.new_zeros(sum(as_real(each).numel() for each in by))
     parts = torch.autograd.grad(
         of, by, vector, retain_graph=True, create_graph=create_graph, materialize_grads=True
     )
-    return widened(torch.cat([part.to_dense().flatten() for part in parts]))
+    return widened(torch.cat([as_real(part.to_dense()).flatten() for part in parts]))

@@ -1,8 +1,9 @@
 """The deterministic penalty that dropout amounts to, to second order."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ebr_lightning.fisher.convolutions import Convolution, TransposedConvolution
-from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.fisher.layer import widened
 from ebr_lightning.fisher.linear import Linear, Product
 from ebr_lightning.fisher.options import LikelihoodName
-from ebr_lightning.geometry.passes import own_arithmetic, pass_of, penalty_function
+from ebr_lightning.geometry.passes import ForwardPass, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import directions
 
 
@@ -34,31 +35,34 @@ def dropout_penalty(
     second-order term for piecewise linear activations, and its Gauss-Newton part for others.
 
     Args:
-        rate: One rate for the inputs of every linear and convolutional layer, apart from those that read the
-            data itself. Or rates by module name or glob, where the model's own name is "".
+        rate: The probability of dropping an input. One number covers every linear and convolutional layer,
+            apart from those that read the data itself. A mapping gives rates by module name or glob, where
+            the model's own name is "".
+        probes: The number of random directions, at one backward pass each. None is exact, at one pass for
+            each output.
 
-    The other arguments are those of `fisher_trace_penalty`.
+    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood`, `class_dim` and `generator`.
     """
     forward = pass_of(model, inputs)
-    with _masked(_rates_by_module(forward.model, rate), spare_data=not isinstance(rate, Mapping)) as masks:
-        logits = forward.repeat()
+    logits, masks = _repeat_with_masks(forward, rate)
     if not masks:
         raise ValueError(
             "No layer that would get dropout ran. One rate spares inputs that depend on no trained weight. "
             "Name layers, as in rate={'layer': 0.2}."
         )
     with own_arithmetic(forward.device):
-        outputs = forward.outputs(likelihood, class_dim, logits)
+        predicted = forward.likelihood(likelihood, class_dim, logits)
+        ones = [mask for mask, _ in masks]
         terms: list[Tensor] = []
-        for direction in directions(forward, outputs, likelihood, probes, generator):
+        for direction in directions(forward, predicted, probes, generator):
             gradients = torch.autograd.grad(
-                outputs, [mask for mask, _ in masks], direction, create_graph=True, materialize_grads=True
+                predicted.outputs, ones, direction, create_graph=True, materialize_grads=True
             )
             terms += (
                 p / (2 * (1 - p)) * widened(gradient).square().sum()
                 for gradient, (_, p) in zip(gradients, masks, strict=True)
             )
-        return total(iter(terms)) / len(outputs)
+        return torch.stack(terms).sum() / forward.samples
 
 
 def _rates_by_module(model: nn.Module, rate: float | Mapping[str, float]) -> dict[nn.Module, float]:
@@ -79,9 +83,14 @@ def _is_affine(module: nn.Module) -> bool:
     return any(rule.is_rule_of(module) for rule in (Linear, Product, Convolution, TransposedConvolution))
 
 
-@contextlib.contextmanager
-def _masked(rates: Mapping[nn.Module, float], spare_data: bool) -> Iterator[list[tuple[Tensor, float]]]:
-    """Multiplies each module's first argument by ones. Yields the masks and their rates as they run."""
+def _repeat_with_masks(
+    forward: ForwardPass, rate: float | Mapping[str, float]
+) -> tuple[Tensor, list[tuple[Tensor, float]]]:
+    """Repeats the pass with each chosen module's first argument multiplied by a mask of ones.
+
+    Returns the logits, and each mask with its rate.
+    """
+    rates, spare_data = _rates_by_module(forward.model, rate), not isinstance(rate, Mapping)
     masks: list[tuple[Tensor, float]] = []
 
     def multiply(rate: float, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
@@ -94,9 +103,13 @@ def _masked(rates: Mapping[nn.Module, float], spare_data: bool) -> Iterator[list
         masked = input * masks[-1][0]
         return ((masked, *args[1:]), kwargs) if args else (args, kwargs | {next(iter(kwargs)): masked})
 
+    batch = forward.inputs()
+    # A callback's pass calls the model's `forward` directly, so a hook on the model itself would not run.
+    if forward.model in rates:
+        args, kwargs = multiply(rates.pop(forward.model), forward.model, batch.args, batch.kwargs)
+        batch = dataclasses.replace(batch, args=args, kwargs=kwargs)
     with contextlib.ExitStack() as hooks:
-        for module, rate in rates.items():
-            hooks.enter_context(
-                module.register_forward_pre_hook(functools.partial(multiply, rate), with_kwargs=True)
-            )
-        yield masks
+        for module, own_rate in rates.items():
+            hook = functools.partial(multiply, own_rate)
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        return forward.repeat(batch=batch), masks

@@ -21,6 +21,12 @@ def second_fundamental_form_norm(f: Callable[[Tensor], Tensor], theta: Tensor) -
     Args:
         f: A function that `torch.func` can differentiate. Outputs x parameters^2 may be at most 2^24.
         theta: A floating-point tensor of at most 256 entries. The result is differentiable in it.
+
+    Example:
+        >>> def circle(angle):
+        ...     return 4 * torch.cat([angle.cos(), angle.sin()])
+        >>> second_fundamental_form_norm(circle, torch.tensor([0.3]))
+        tensor(0.2500)
     """
     if not (isinstance(theta, Tensor) and theta.is_floating_point() and theta.numel()):
         raise TypeError(f"theta must be a floating-point tensor with at least one entry, not {theta!r}.")
@@ -44,10 +50,11 @@ def second_fundamental_form_norm(f: Callable[[Tensor], Tensor], theta: Tensor) -
     )(torch.eye(len(point)).to(point))
     if not (jacobian.isfinite().all() and hessian.isfinite().all()):
         raise ValueError("The derivatives of f at theta are not finite.")
-    # With J^+ J^+T the inverse metric, no eigenvectors are needed, whose gradient fails on a sphere.
+    # The pseudo-inverse gives the inverse metric as J^+ J^+T. An orthonormal frame of eigenvectors would have
+    # no gradient where eigenvalues repeat, as on a sphere.
     inverse = torch.linalg.pinv(jacobian)
     normal = hessian - torch.tensordot(jacobian, torch.tensordot(inverse, hessian, 1), 1)
     mixed = normal @ (inverse @ inverse.T)
     squared = (mixed * mixed.mT).sum()
-    is_flat = squared <= 0
+    is_flat = squared <= 0  # The square root has no finite gradient there.
     return squared.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)

@@ -9,15 +9,10 @@ from torch.nn import functional
 
 from ebr_lightning._core.ranks import is_distributed, summed_over_ranks
 from ebr_lightning.fisher.kfac import Kfac
+from ebr_lightning.fisher.likelihoods import Likelihood
 from ebr_lightning.fisher.options import FisherOptions, LikelihoodName
 from ebr_lightning.fisher.structure import of_kind
-from ebr_lightning.geometry.passes import (
-    ForwardPass,
-    own_arithmetic,
-    pass_of,
-    penalty_function,
-    unnoticed,
-)
+from ebr_lightning.geometry.passes import ForwardPass, own_arithmetic, pass_of, penalty_function, unnoticed
 from ebr_lightning.geometry.probes import directions, in_groups
 
 
@@ -34,13 +29,14 @@ def kfac_norm_penalty(
     """The batch's `frobenius_norm` as `FisherInformation("kfac", "exact")` reports it, with its gradient.
 
     It takes a backward pass for each class but one, as the norm of sampled factors would be biased. Weights
-    with no rule take those for each sample, up to 128 passes. Past that their block is an estimate.
+    that need a pass for each sample, such as parametrized ones, are exact up to 128 passes in all, and
+    estimated past that.
 
     Args:
-        sync_ranks: Pool the factors of all ranks, which must all call this. The ranks' gradients then average
+        sync_ranks: Pool the factors of all ranks, which must then all call this. The ranks' gradients average
             to that of one large batch.
 
-    The other arguments are those of `fisher_trace_penalty`.
+    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood`, `class_dim` and `generator`.
     """
     forward = pass_of(model, inputs)
     norm = pooled_kfac_norm([forward], forward.device, likelihood, class_dim, sync_ranks, generator)
@@ -57,20 +53,33 @@ def pooled_kfac_norm(
     generator: torch.Generator | None = None,
 ) -> Tensor | None:
     """The norm over any number of passes. A rank with none still takes its turn in the all-reduce."""
-    sums: dict[str, Tensor] = {}
+    structure = _DifferentiableKfac(FisherOptions())
     with own_arithmetic(device):
         for forward in passes:
-            with unnoticed(forward.model):  # Differentiating a checkpointed block would update it again.
-                factors = _factors(forward, likelihood, class_dim, generator)
-            for key, term in factors.items():
-                sums[key] = sums[key] + term if key in sums else term
-        if sync_ranks and is_distributed():
-            sums = summed_over_ranks(sums)
+            # Differentiating a checkpointed block runs it again, which must not update its statistics.
+            with unnoticed(forward.model):
+                structure.add_pass(forward, forward.likelihood(likelihood, class_dim), generator)
+        sums = summed_over_ranks(structure.sums) if sync_ranks and is_distributed() else structure.sums
         return _frobenius_norm(sums) if passes else None
 
 
 class _DifferentiableKfac(Kfac):
-    """Whole factors from plain products, where the metric fills triangles in place."""
+    """Forms whole factors by plain products, as autograd cannot follow the metric's in-place triangles."""
+
+    if_too_large = "the Fisher trace as the penalty"
+
+    def add_pass(
+        self, forward: ForwardPass, predicted: Likelihood, generator: torch.Generator | None
+    ) -> None:
+        """Add the exact factors of one forward pass."""
+        self.prepare(forward.model)
+        gradients = forward.gradients(predicted.outputs)
+        columns = directions(forward, predicted, None, generator)
+        general = gradients.of_one_sample(gradients.rest)
+        for layers, vectors in ((gradients.layers, columns), (general, in_groups(forward, columns))):
+            if layers:
+                self.add(layers, gradients.passes(layers, vectors, create_graph=True), forward.batch.masks)
+        self.add_to("samples", predicted.outputs.new_full((), forward.samples))
 
     def _add_factor(self, key: str, rows: Tensor, ones: bool) -> None:
         is_wide = rows.shape[-1] > self.options.max_factor_size
@@ -81,21 +90,6 @@ class _DifferentiableKfac(Kfac):
         self.sums[key] = self.sums[key] + term if key in self.sums else term
 
 
-def _factors(
-    forward: ForwardPass, likelihood: str, class_dim: int | None, generator: torch.Generator | None
-) -> dict[str, Tensor]:
-    outputs = forward.outputs(likelihood, class_dim)
-    gradients = forward.gradients(outputs)
-    structure = _DifferentiableKfac(forward.model, FisherOptions())
-    columns = list(directions(forward, outputs, likelihood, None, generator))
-    general = gradients.of_one_sample(gradients.rest)
-    for layers, vectors in ((gradients.layers, columns), (general, in_groups(forward, columns))):
-        if layers:
-            passes = (gradients.backward(layers, each, create_graph=True) for each in vectors)
-            structure.add(layers, passes, forward.batch.masks)
-    return structure.sums | {"samples": outputs.new_full((), len(outputs))}
-
-
 def _frobenius_norm(sums: Mapping[str, Tensor]) -> Tensor:
     blocks = [_norms(diagonal.reshape(1, -1)) for diagonal in of_kind(sums, "diagonal").values()]
     for name, rows in of_kind(sums, "rows").items():
@@ -104,5 +98,6 @@ def _frobenius_norm(sums: Mapping[str, Tensor]) -> Tensor:
 
 
 def _norms(groups: Tensor) -> Tensor:
-    """Unlike the root of a sum of squares, this has a gradient at zero, where a dead layer's factor is."""
+    """The Frobenius norm of each group's factor."""
+    # A dead layer's factor is zero, where the root of a sum of squares has no gradient but this has.
     return torch.linalg.vector_norm(groups.flatten(1), dim=1)

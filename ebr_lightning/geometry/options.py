@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Generator, nn
 
 from ebr_lightning._core.checks import check_choice, check_count, check_number
 from ebr_lightning.fisher import FisherOptions
 
 
 def checked(**options: Any) -> dict[str, Any]:
-    """The options as plain Python values. Those with nothing to check pass as they are."""
+    """Checks each option by its name, and returns them with NumPy scalars made plain Python numbers."""
     return options | {name: _CHECKS[name](name, value) for name, value in options.items() if name in _CHECKS}
 
 
@@ -38,9 +38,9 @@ def _rates(name: str, value: Any) -> float | dict[str, float]:
     return _probability(name, value, allow_zero=True)
 
 
-def _module(name: str, value: Any) -> nn.Module:
-    if not isinstance(value, nn.Module):
-        raise TypeError(f"{name} must be a torch.nn.Module, not a {type(value).__name__}.")
+def _instance(kind: type, name: str, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}.")
     return value
 
 
@@ -54,5 +54,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "tolerance": partial(check_number, allow_zero=True),
     "epsilon": _probability,
     "rate": _rates,
-    "teacher": _module,
+    "teacher": partial(_instance, nn.Module),
+    "generator": lambda name, value: None if value is None else _instance(Generator, name, value),
 }

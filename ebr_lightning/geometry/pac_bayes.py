@@ -20,20 +20,21 @@ from ebr_lightning._core.isolation import check_unsharded, in_eval_mode, isolate
 from ebr_lightning.centering.marks import centered_in
 from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.batch import logits_of, refuse_batch_statistics
-from ebr_lightning.fisher.layer import total, widened
+from ebr_lightning.fisher.layer import widened
+from ebr_lightning.fisher.weights import as_real
 from ebr_lightning.geometry.options import checked
 from ebr_lightning.geometry.passes import unnoticed
 
 
 class Certificate(NamedTuple):
-    """About the classifier that draws fresh noisy weights for each prediction."""
+    """What `pac_bayes_bound` says of the classifier that draws new noisy weights for each prediction."""
 
     bound: float
-    """On its error rate for new data. 1 says nothing."""
+    """An upper bound on its error rate for new data. A bound of 1 says nothing."""
     empirical_error: float
     """Its estimated error rate on the training data."""
     kl: float
-    """From its distribution over weights to the prior."""
+    """The KL divergence from its distribution over weights to the prior."""
 
 
 def pac_bayes_penalty(
@@ -52,11 +53,11 @@ def pac_bayes_penalty(
         prior: A copy of `model.state_dict()` from before the model saw the training data.
         spread: The standard deviation of the noise on each trainable weight.
         samples: The size of the training set.
-        lam: Catoni's lambda, by default `samples`. A larger one pulls less.
+        lam: Catoni's lambda, by default `samples`. A larger one pulls the weights less.
         epsilon: The probability that the bound fails.
     """
     spread, samples, lam, epsilon = checked(spread=spread, samples=samples, lam=lam, epsilon=epsilon).values()
-    return _gap(_kl(unwrapped(model), checked_prior(prior), spread), samples, lam or samples, epsilon)
+    return _gap(_kl(*_without_wrapper(model, prior), spread), samples, lam or samples, epsilon)
 
 
 def pac_bayes_bound(
@@ -81,18 +82,20 @@ def pac_bayes_bound(
     Args:
         inputs: The whole training set, as a tensor or a tuple or dict of them.
         targets: Its class indices.
-        draws: Sets of noisy weights to try.
-        batch_size: Samples that each draw is tried on.
+        draws: The number of sets of noisy weights to try. More make the bound tighter.
+        batch_size: The number of samples that each draw is tried on.
         seed: Fixes the noise and the samples. The global generators are left alone.
-        centered_on_other_data: Accepts a prior that centering made, from a batch that is not among `inputs`.
+        centered_on_other_data: Accept a prior that centering made. Say so only if the batch that it centered
+            on is not among `inputs`.
 
-    The other arguments are those of `pac_bayes_penalty`.
+    `pac_bayes_penalty` describes `model`, `prior`, `spread` and `epsilon`.
     """
     options = checked(spread=spread, epsilon=epsilon, draws=draws, batch_size=batch_size)
     spread, epsilon, draws, batch_size = options.values()
-    seed, prior = check_integer("seed", seed), checked_prior(prior)
+    seed = check_integer("seed", seed)
     check_choice("centered_on_other_data", centered_on_other_data, (True, False))
-    model, data = unwrapped(model), Batch.of(model, inputs, targets)
+    data = Batch.of(model, inputs, targets)
+    model, prior = _without_wrapper(model, prior)
     if targets.ndim != 1 or targets.is_floating_point() or not len(targets):
         raise ValueError(
             f"targets must hold one class index a sample, not {targets.dtype} {tuple(targets.shape)}."
@@ -110,24 +113,33 @@ def pac_bayes_bound(
     refuse_batch_statistics(model)
     error = _noisy_error(model, data, spread, draws, batch_size, seed)
     sampling_gap = math.sqrt(math.log(2 / epsilon) / (2 * draws))  # Hoeffding's inequality
-    # Past 8 n the bound exceeds 1.
+    # The list ends at 8 n, since the bound exceeds 1 for any larger lambda.
     lambdas = [2 ** (step / 2) for step in range(math.ceil(2 * math.log2(8 * len(targets))))]
     gap = min(_gap(kl, len(targets), lam, epsilon / (2 * len(lambdas))) for lam in lambdas)
     return Certificate(min(1.0, error + sampling_gap + gap), error, kl)
 
 
 def checked_prior(prior: object) -> dict[str, Tensor]:
-    """The tensors of a state dict."""
+    """The tensors of a state dict, without any extra state."""
     if not isinstance(prior, Mapping):
         raise TypeError(f"prior must be a copy of model.state_dict(), not a {type(prior).__name__}.")
     return {name: value for name, value in prior.items() if isinstance(value, Tensor)}
 
 
+def _without_wrapper(model: nn.Module, prior: object) -> tuple[nn.Module, dict[str, Tensor]]:
+    """The model inside DDP or `torch.compile`, and the prior by its names, even if it is the wrapper's."""
+    inner, tensors = unwrapped(model), checked_prior(prior)
+    prefix = next(name for name, module in model.named_modules() if module is inner) + "."
+    return inner, tensors | {name.removeprefix(prefix): value for name, value in tensors.items()}
+
+
 def _gap(kl: Any, samples: int, lam: float, epsilon: float) -> Any:
+    """The last two terms of Catoni's bound."""
     return lam / (8 * samples) + (kl - math.log(epsilon)) / lam
 
 
 def _kl(model: nn.Module, prior: Mapping[str, Tensor], spread: float) -> Tensor:
+    """KL(Q || P), which for two Gaussians of one spread is a scaled squared distance."""
     check_unsharded(model)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not weights:
@@ -135,13 +147,13 @@ def _kl(model: nn.Module, prior: Mapping[str, Tensor], spread: float) -> Tensor:
     for name, weight in weights.items():
         if name not in prior or prior[name].shape != weight.shape:
             raise ValueError(f"The prior has no entry {name!r} of shape {tuple(weight.shape)}.")
-        if prior[name].data_ptr() == weight.data_ptr():
+        if weight.numel() and prior[name].data_ptr() == weight.data_ptr():
             raise ValueError(
                 f"The prior's {name!r} is the model's own tensor, and moves with it. Take "
                 "copy.deepcopy(model.state_dict()) before training."
             )
     moves = (widened(weight) - prior[name].detach().to(weight.device) for name, weight in weights.items())
-    return total(move.square().sum() for move in moves) / (2 * spread**2)
+    return torch.stack([as_real(move).square().sum() for move in moves]).sum() / (2 * spread**2)
 
 
 def _check_the_rest_is_unchanged(model: nn.Module, prior: Mapping[str, Tensor]) -> None:
@@ -166,10 +178,7 @@ def _noisy_error(
             batch = data.take(torch.randint(data.samples or 0, (batch_size,)).tolist()).map(
                 lambda t: t.to(device)
             )
-            noisy: dict[Tensor, Tensor] = {
-                w: (w + spread * torch.randn_like(widened(w))).to(w.dtype) for w in weights
-            }
-            with unnoticed(model, noisy):
+            with unnoticed(model, {weight: _with_noise(weight, spread) for weight in weights}):
                 logits = logits_of(model(*batch.args, **batch.kwargs))
             if logits.ndim != 2 or logits.shape[1] < 2:
                 raise ValueError(
@@ -177,3 +186,10 @@ def _noisy_error(
                 )
             mistakes += logits.argmax(1).ne(batch.labels(logits)).sum()
     return mistakes.item() / (draws * batch_size)
+
+
+def _with_noise(weight: Tensor, spread: float) -> Tensor:
+    noisy = widened(weight).clone()
+    parts = as_real(noisy)  # The KL counts a complex weight as two real ones, each with the whole spread.
+    parts += spread * torch.randn_like(parts)
+    return noisy.to(weight.dtype)

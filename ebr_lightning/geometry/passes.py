@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ebr_lightning._core.graph import graph_of
 from ebr_lightning._core.isolation import (
     check_unsharded,
+    in_modes,
     own_random_numbers,
     random_states,
     scratch_state,
@@ -24,9 +25,10 @@ from ebr_lightning._core.private import BatchNorm, version_of
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.fisher import Batch
 from ebr_lightning.fisher.batch import logits_of
-from ebr_lightning.fisher.forward import for_likelihood
+from ebr_lightning.fisher.forward import likelihood_of
 from ebr_lightning.fisher.gradients import Gradients
 from ebr_lightning.fisher.layer import Layer
+from ebr_lightning.fisher.likelihoods import Likelihood
 from ebr_lightning.fisher.recording import Recording, check_not_reentrant
 from ebr_lightning.geometry.options import checked
 
@@ -44,7 +46,10 @@ class ForwardPass:
     Args:
         model: Returns a tensor with the samples along its first dimension, or something with `logits`.
         inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments.
-        call: What to run, if not `model` itself.
+        call: What to run in place of `model`. The callbacks pass the `forward` method that they wrap.
+
+    Attributes:
+        returned: What the model returned, to compute the loss from.
 
     Example:
         >>> from ebr_lightning.geometry import fisher_trace_penalty
@@ -62,10 +67,13 @@ class ForwardPass:
             raise ValueError("The batch is empty.")
         self.device = next(self.model.parameters(), torch.empty(0)).device
         self._call = call or self.model
-        # The pass may change its inputs, the buffers and the random state, and `repeat` needs them as now.
+        # `repeat` must start from the same state as this pass, which the pass or the caller may change.
         self._inputs = self.batch.map(torch.clone)
         self._buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         self._random_states = random_states([self.device])
+        self._modes = {each: each.training for each in self.model.modules() if hasattr(each, "training")}
+        kind = self.device.type
+        self._autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._recording = Recording(self.model)
         # Differentiating what DDP returns would set off its reduction, so the outputs are taken inside it.
         inner: list[Any] = []
@@ -88,49 +96,63 @@ class ForwardPass:
 
     @property
     def samples(self) -> int:
+        """The number of samples in the outputs."""
         return 1 if self.batch.samples == 1 else len(self.logits)
 
-    def outputs(self, likelihood: str, class_dim: int | None, logits: Tensor | None = None) -> Tensor:
-        """The logits of this pass or of a repeat, with any classes last, in float32 or wider."""
+    def likelihood(self, name: str, class_dim: int | None, logits: Tensor | None = None) -> Likelihood:
+        """The distribution that this pass predicts, or that other `logits` for the same batch do."""
         if logits is None and version_of(self.logits) != self._version:
             raise RuntimeError(
                 "The model's outputs were changed in place before the penalty could read them."
             )
         logits = self.logits if logits is None else logits
-        return for_likelihood(logits, self.batch, likelihood, class_dim)
+        return likelihood_of(logits, self.model, self.batch, name, class_dim)
 
     def gradients(self, outputs: Tensor, general: tuple[type[Layer], ...] = ()) -> Gradients:
-        """The ways to differentiate this pass's `outputs`. The rules in `general` are not to be used."""
+        """Prepares backward passes from `outputs`, without using the rules in `general`."""
         general = (Layer,) if self.uses_batch_statistics() else general
         return Gradients(self._recording, outputs, self.batch, general)
 
     def uses_batch_statistics(self) -> bool:
         """Whether a sample's outputs depend on the other samples."""
-        norms = (module for module in self.model.modules() if isinstance(module, BatchNorm))
-        return any(norm.training or norm.running_mean is None for norm in norms)
+        return any(
+            isinstance(module, BatchNorm) and (was_training or module.running_mean is None)
+            for module, was_training in self._modes.items()
+        )
 
     def check_has_second_derivative(self) -> None:
-        norms = (each for each in self.model.modules() if isinstance(each, nn.SyncBatchNorm))
-        if is_distributed() and any(norm.training for norm in norms):
+        """Refuses a pass through SyncBatchNorm, whose backward pass cannot be differentiated."""
+        trained = (module for module, was_training in self._modes.items() if was_training)
+        if is_distributed() and any(isinstance(module, nn.SyncBatchNorm) for module in trained):
             raise ValueError(
                 "This penalty differentiates the model twice, which SyncBatchNorm does not support. Turn "
                 "sync_batchnorm off, or use perturbation_kl, which approximates the Fisher trace."
             )
 
-    def without_padding(self, values: Tensor) -> Tensor:
-        """`values`, shaped like the outputs, with zeros where the inputs' attention mask has them."""
-        return self.batch.without_padding(self.model, values)
-
     def inputs(self) -> Batch:
         """A copy of the inputs as they were before the pass."""
         return self._inputs.map(torch.clone)
 
-    def repeat(self, weights: Mapping[Tensor, Tensor] | None = None, batch: Batch | None = None) -> Tensor:
-        """The logits of the same pass, dropout masks included, with `weights` swapped in."""
+    def repeat(
+        self,
+        weights: Mapping[Tensor, Tensor] | None = None,
+        batch: Batch | None = None,
+        autocast: bool = True,
+    ) -> Tensor:
+        """The logits of the same pass once more, with the same modes, precision and dropout masks.
+
+        Args:
+            weights: Maps parameters to the tensors to use in their place.
+            batch: Inputs to use in place of `inputs()`.
+            autocast: False turns autocast off, even if the pass ran under it.
+        """
         batch = batch or self.inputs()
         buffers = {buffer: before.clone() for buffer, before in self._buffers.items()}
+        dtype = self._autocast_dtype if autocast else None
         with (
             unnoticed(self.model, {**buffers, **(weights or {})}),
+            in_modes(self._modes),
+            torch.autocast(self.device.type, dtype, enabled=dtype is not None),
             twice_differentiable(self.model),
             own_random_numbers(self._random_states),
             torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS),
@@ -139,7 +161,10 @@ class ForwardPass:
 
 
 def penalty_function(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Checks the options, stays out of compiled graphs, and gives a plain value where gradients are off."""
+    """Decorates a penalty so that it checks its options and is never compiled.
+
+    Where gradients are off, as in validation, it turns them on for its own passes and returns a plain value.
+    """
 
     @torch.compiler.disable
     @functools.wraps(function)
@@ -154,7 +179,7 @@ def penalty_function(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 
 def pass_of(model: nn.Module, inputs: Any) -> ForwardPass:
-    """`inputs` if it is a pass already, otherwise a new one that leaves no mark on the model."""
+    """`inputs` if it is a `ForwardPass` already, otherwise a new one that leaves no mark on the model."""
     batch = inputs.batch if isinstance(inputs, ForwardPass) else Batch.of(model, inputs)
     model = unwrapped(model)
     if not isinstance(inputs, ForwardPass):
@@ -192,5 +217,6 @@ def own_arithmetic(device: torch.device) -> Iterator[None]:
         yield
 
 
-def cast(batch: Batch, dtype: torch.dtype) -> Batch:
-    return batch.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+def cast(batch: Batch, weight: Tensor) -> Batch:
+    """`batch` with its floating-point tensors in the precision of `weight`."""
+    return batch.map(lambda x: x.to(weight.dtype.to_real()) if x.is_floating_point() else x)

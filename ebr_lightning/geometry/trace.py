@@ -1,6 +1,7 @@
 """The trace of the Fisher matrix as a penalty."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ebr_lightning.fisher.convolutions import Convolution, TransposedConvolution
 from ebr_lightning.fisher.diagonal import squared_gradients
-from ebr_lightning.fisher.layer import Layer, total
+from ebr_lightning.fisher.gradients import Pass
 from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.passes import own_arithmetic, pass_of, penalty_function, unnoticed
 from ebr_lightning.geometry.probes import directions, in_groups
@@ -27,29 +28,39 @@ def fisher_trace_penalty(
     """The trace of the batch's Fisher matrix over all trainable parameters, unbiased in value and gradient.
 
     Args:
-        model: Runs in the mode that it is in. Its statistics are left alone.
-        inputs: A tensor, a tuple or dict of arguments, or a `ForwardPass`.
-        probes: Random directions, at one backward pass each. None takes one pass for each output instead.
-        likelihood: "categorical" or "bernoulli" for logits, "gaussian" for means of variance 1.
-        class_dim: Where categorical outputs have their classes. By default last.
-        generator: The source of the probes. By default the global one.
+        model: Returns a tensor with the samples along its first dimension, or something with `logits`. It
+            runs in the mode that it is in, and its running statistics are left alone.
+        inputs: A tensor, a tuple or dict of arguments, or a `ForwardPass` of the model. Positions where an
+            `attention_mask` among them is zero do not count.
+        probes: The number of random directions, at one backward pass each. None gives the exact trace, at
+            one pass for each output.
+        likelihood: What the outputs are: logits of classes ("categorical"), independent logits
+            ("bernoulli"), or means with variance 1 ("gaussian").
+        class_dim: The dimension in which categorical outputs have their classes. By default the last.
+        generator: The source of the random numbers. By default the global generator.
+
+    Example:
+        >>> model = nn.Linear(4, 3)
+        >>> fisher_trace_penalty(model, torch.randn(8, 4)).backward()
     """
     forward = pass_of(model, inputs)
     # Differentiating a checkpointed block runs it again, which must not update its statistics.
     with own_arithmetic(forward.device), unnoticed(forward.model):
-        outputs = forward.outputs(likelihood, class_dim)
-        # Cutting a convolution's patches, and differentiating that, would double the time of the whole step.
-        gradients = forward.gradients(outputs, () if probes is None else (Convolution, TransposedConvolution))
-        columns = list(directions(forward, outputs, likelihood, probes, generator))
-        # The samples' signs are independent, so the square of their summed gradients has the same mean as
-        # the sum of their squares. It is noisier, and needs no rule for the layer.
+        predicted = forward.likelihood(likelihood, class_dim)
+        # The rule for convolutions cuts their inputs into patches. Differentiating that would double the time
+        # of the whole step, so an estimate does without it.
+        general = () if probes is None else (Convolution, TransposedConvolution)
+        gradients = forward.gradients(predicted.outputs, general)
+        columns = directions(forward, predicted, probes, generator)
+        # For the weights without a rule, autograd gives only the sum of the samples' gradients. Their signs
+        # are independent, so the square of that sum has the right mean, though it is noisier.
         summed = gradients.without_rules(gradients.rest)
-        work: list[tuple[list[Layer], Iterable[Tensor]]] = [(gradients.layers + summed, columns)]
         if probes is None and summed:
-            work = [(gradients.layers, columns), (summed, in_groups(forward, columns))]
-        passes = (
-            gradients.backward(layers, each, create_graph=True)
-            for layers, vectors in work
-            for each in vectors
-        )
-        return total(term for _, term in squared_gradients(passes, summed=True)) / len(outputs)
+            passes: Iterable[Pass] = chain(
+                gradients.passes(gradients.layers, columns, create_graph=True),
+                gradients.passes(summed, in_groups(forward, columns), create_graph=True),
+            )
+        else:
+            passes = gradients.passes(gradients.layers + summed, columns, create_graph=True)
+        terms = [term for _, term in squared_gradients(passes, summed=True)]
+        return torch.stack(terms).sum() / forward.samples

@@ -15,7 +15,7 @@ from ebr_lightning.metrics.base import AdditiveMetric, MetricKeywords
 
 
 class _MetricKeywords(FisherKeywords, MetricKeywords, total=False):
-    """With the options of any torchmetrics `Metric`."""
+    """The Fisher information's options, and those of any torchmetrics `Metric`."""
 
 
 class FisherInformation(AdditiveMetric):
@@ -25,20 +25,25 @@ class FisherInformation(AdditiveMetric):
     and the random number generators are left as they were.
 
     Args:
-        structure: "kfac" is two Kronecker factors a layer. "trace" gives only the trace, exactly and with no
-            matrix. "diagonal" also gives `diagonal()`. "full" suits models of some thousands of parameters.
-        fisher_type: "exact" takes a backward pass for each output. "mc" draws labels from the model, and
-            "empirical" uses the given ones.
-        likelihood: Whether the outputs are the logits of classes (the default), independent logits, or means
-            of variance 1.
-        mc_samples: Labels drawn for each sample, at one backward pass each.
-        class_dim: Where categorical outputs have their classes. By default last; needed for 4-D outputs.
-        per_layer: Also report each layer, under keys such as "trace/encoder.0".
-        dropout: Leave dropout on. Normalisation layers stay in eval mode.
-        seed: Seeds the labels of "mc" and the dropout masks.
+        structure: How much of the matrix to keep. "kfac" approximates each layer's block by two Kronecker
+            factors. "trace" keeps only the exact trace, and "diagonal" the exact diagonal, which `diagonal()`
+            returns. "full" keeps all of it, and suits models of some thousands of parameters.
+        fisher_type: Which labels the gradients are taken for. "mc" draws them from the model. "exact"
+            averages over all of them, at a backward pass for each output. "empirical" uses the `targets`.
+        likelihood: What the outputs are: logits of classes ("categorical", the default), independent logits
+            ("bernoulli"), or means with variance 1 ("gaussian").
+        mc_samples: How many labels "mc" draws for each sample, at one backward pass each. By default 1.
+        class_dim: The dimension in which categorical outputs have their classes. By default the last. Outputs
+            of four or more dimensions need it.
+        per_layer: Also report each layer, under keys such as "trace/encoder.0". Off by default.
+        dropout: Leave dropout on, with only normalisation layers in eval mode. Off by default.
+        seed: Seeds the labels of "mc" and the dropout masks. By default 0.
         max_factor_size: A Kronecker factor wider than this, such as a vocabulary's, is kept as its diagonal.
-        max_gigabytes: Matrices that would take more are refused.
-        max_backward_passes: An exact Fisher that needs more for one sample is refused.
+            By default 8192.
+        max_gigabytes: Refuse a model whose factors or full matrix would take more memory. By default 2.
+        max_backward_passes: Refuse outputs for which "exact" would take more passes. By default 1024.
+
+    Other keyword arguments go to `torchmetrics.Metric`.
 
     Example:
         >>> import torch
@@ -70,10 +75,14 @@ class FisherInformation(AdditiveMetric):
         Args:
             model: Returns a tensor with the samples along its first dimension, or something with `logits`.
             inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments.
-            targets: Labels for fisher_type="empirical", aligned with the outputs; -100 is ignored.
-            mask: (samples, positions), zero at padding. By default the inputs' `attention_mask`.
+            targets: The labels for fisher_type="empirical", aligned with the outputs. By default the inputs'
+                `labels`, shifted if the model is a causal language model. A class index of -100 is ignored.
+            mask: Zero at padding, and shaped like the outputs' leading dimensions, such as (samples,
+                positions). Outputs of three or more dimensions default to the inputs' `attention_mask`, if it
+                has their length. A sample that is all padding, or has no label, does not count in the mean.
         """
         rank = dist.get_rank() if is_distributed() else 0
+        # Every rank and batch draws other labels, or their errors would not average out.
         seed = hash((self.options.seed, rank, self.update_count)) % 2**63
         sums = fisher_sums(model, Batch.of(model, inputs, targets, mask), self.options, seed)
         self.accumulate(sums)
@@ -121,5 +130,13 @@ def fisher_information(
     fisher_type: FisherType = "mc",
     **options: Unpack[FisherKeywords],
 ) -> dict[str, Tensor]:
-    """`FisherInformation` of one batch, on this rank alone."""
+    """`FisherInformation` of one batch, on this rank alone.
+
+    `FisherInformation` describes the options, and its `update` the other arguments.
+
+    Example:
+        >>> import torch
+        >>> list(fisher_information(nn.Linear(4, 3), torch.randn(8, 4), structure="trace"))
+        ['trace']
+    """
     return FisherInformation(structure, fisher_type, **options)(model, inputs, targets, mask)

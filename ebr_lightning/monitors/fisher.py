@@ -20,15 +20,20 @@ from ebr_lightning.monitors.history import TOTAL, Measurement
 class FisherMonitor(Monitor):
     """Logs the Fisher matrix's trace, Frobenius norm and top eigenvalue, from passes of its own.
 
-    `history` holds the run so far. See `Monitor` for the schedule.
+    It logs totals as "fisher/trace" and layers as "fisher_trace/<layer>", and `history` holds the run so far.
 
     Args:
+        every_n_steps: The interval in optimizer steps, starting with the first batch. By default 1000.
+        on: "train" measures one training batch at each interval. "validation" pools the batches of each
+            validation instead, and logs under "val_fisher".
+        validation_batches: How many batches of each validation loader to use. By default all.
         model: The name of the submodule that maps inputs to logits. By default the LightningModule itself.
         inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
             takes the first item of a tuple or list, and any other batch whole.
         targets: Maps a batch to its labels, for fisher_type="empirical". The default takes the second item.
 
-    The other options are those of `FisherInformation`, with `per_layer` on by default.
+    `FisherInformation` describes `structure`, `fisher_type` and the other options. Here `per_layer` is on by
+    default.
 
     Example:
         >>> monitor = FisherMonitor(every_n_steps=500, model="net", structure="trace")
@@ -46,7 +51,8 @@ class FisherMonitor(Monitor):
         validation_batches: int | None = None,
         model: str | None = None,
         inputs: Callable[[Any], Any] = default_inputs,
-        targets: Callable[[Any], Any] = default_targets,  # With a class here, YAML would leave a string.
+        # If this were typed to return a Tensor, LightningCLI would leave the function's name a string.
+        targets: Callable[[Any], Any] = default_targets,
         structure: StructureName = "kfac",
         fisher_type: FisherType = "mc",
         **options: Unpack[FisherKeywords],

@@ -38,8 +38,9 @@ def test_checkpointed_layers_are_measured(structure):
     assert_same(*(fisher_information(model, x, structure=structure) for model in (saving, plain)))
 
 
-def test_layers_run_without_gradients_are_named():
-    model = Net(lambda m, x: m.head(torch.no_grad()(m.body)(x)), body=nn.Linear(3, 3), head=nn.Linear(3, 2))
+@pytest.mark.parametrize("body", [nn.Linear(3, 3), nn.PReLU()], ids=["with a rule", "without"])
+def test_layers_run_without_gradients_are_named(body):
+    model = Net(lambda m, x: m.head(torch.no_grad()(m.body)(x)), body=body, head=nn.Linear(3, 2))
     with pytest.warns(UserWarning, match=r"body\.weight \(its layer runs without gradients"):
         fisher_information(model, torch.randn(4, 3))
 
@@ -93,6 +94,10 @@ LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
         (Net(_overwrites_input, layer=LINEAR), X, {}, "'layer' was later changed in place"),
         (Net(_reentrant, layer=LINEAR), X, {}, "use_reentrant=False"),
         (LINEAR, X, {"class_dim": 0}, "class_dim cannot be 0"),
+        (LINEAR, X, {"class_dim": -2}, "class_dim=-2 is no dimension"),
+        (LINEAR, X, {"class_dim": 2}, "class_dim=2 is no dimension"),
+        (LINEAR, X, {"targets": [0, 1, 2, 0]}, "targets must be a tensor"),
+        (LINEAR, X, {"mask": X.numpy()}, "mask must be a tensor"),
         (LINEAR, X, {"seed": 0.5}, "seed must be an integer"),
         (LINEAR, X.T, {}, "cannot be multiplied"),
     ],

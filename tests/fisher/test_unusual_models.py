@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from ebr_lightning.fisher import onednn
+from ebr_lightning.fisher import forward, onednn
 from ebr_lightning.geometry import fisher_trace_penalty
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
@@ -133,6 +133,10 @@ GRAPHS = {
     "graphs": (passes_messages, lambda x: (x, EDGES, torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2]))),
     "nodes": (passes_messages, lambda x: (x, EDGES)),
     "nodes, edges in the model": (lambda m, x: passes_messages(m, x, EDGES), lambda x: (x,)),
+    "a sparse adjacency matrix": (
+        lambda m, x, adjacency: m.head(adjacency @ m.slope(m.first(x))),
+        lambda x: (x, torch.ones(9, 9).double().triu().to_sparse()),
+    ),
     "an object": (
         lambda m, data: passes_messages(m, **vars(data)),
         lambda x: (types.SimpleNamespace(x=x, edges=EDGES, graph=torch.arange(9) // 3),),
@@ -162,6 +166,52 @@ def test_graphs_of_equal_size_say_nothing_about_the_next_batch():
         inputs = x, nn.functional.one_hot(torch.tensor(graphs)).double()
         actual = fisher_information(model, inputs, structure="trace", fisher_type="exact")
         assert_same(actual, {"trace": joint_fisher(model, model(*inputs))[0].trace()})
+
+
+def test_nor_do_bags_of_equal_size_that_the_model_cuts_out_itself():
+    def wiring(m, x, lengths):
+        lengths = lengths.tolist()
+        items = m.first(torch.cat([bag[:length] for bag, length in zip(x, lengths, strict=True)])).tanh()
+        return m.head(torch.stack([bag.sum(0) for bag in items.split(lengths)]))
+
+    model, x = Net(wiring, **layers("first", "head")), torch.randn(3, 4, 3).double()
+    for lengths in ([2, 2, 2], [1, 1, 4]):
+        inputs = x, torch.tensor(lengths)
+        actual = fisher_information(model, inputs, structure="trace", fisher_type="exact")
+        assert_same(actual, {"trace": joint_fisher(model, model(*inputs))[0].trace()})
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x, texts: m.conv(x).mean((2, 3)) @ texts.T,
+        lambda m, x, texts: m.conv(x - x.mean(0)).mean((2, 3)),
+    ],
+    ids=["contrastive", "centered on the batch"],
+)
+def test_images_that_depend_on_their_batch_are_not_taken_in_pieces(wiring, monkeypatch):
+    monkeypatch.setattr(forward, "_PIXELS_AT_ONCE", 1)
+    model = Net(wiring, conv=nn.Conv2d(1, 2, 2)).double()
+    inputs = torch.randn(10, 1, 2, 2).double(), torch.randn(10, 2).double()
+    actual = fisher_information(model, inputs, structure="trace", fisher_type="exact")
+    assert_same(actual, {"trace": joint_fisher(model, model(*inputs))[0].trace()})
+
+
+def overwrites_its_batch(m, data):
+    data.x = m.first(data.x).tanh()
+    return m.head(data.x)
+
+
+def test_a_batch_object_from_inference_mode_is_measured_and_left_alone():
+    model, targets = Net(overwrites_its_batch, **layers("first", "head")), torch.tensor([0, 1, 2, 0])
+    with torch.inference_mode():
+        x = torch.randn(4, 3).double()
+        data = types.SimpleNamespace(x=x)
+        actual = fisher_information(model, data, targets, structure="trace", fisher_type="empirical")
+    assert data.x is x
+    outputs = model(types.SimpleNamespace(x=x.clone()))
+    losses = nn.functional.cross_entropy(outputs, targets, reduction="none")
+    assert_same(actual, {"trace": squared_gradients(losses, model) / 4})
 
 
 def predicts_forces(m, x):

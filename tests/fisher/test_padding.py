@@ -1,0 +1,77 @@
+"""Which positions and samples count, however the mask and the labels arrive."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ebr_lightning.geometry import curvature_penalty, distillation_kl, fisher_trace_penalty
+from ebr_lightning.metrics.functional import fisher_information
+from tests.fisher.reference import dense_fisher
+from tests.geometry.reference import gradient, seeded
+
+LENGTHS = [4, 2, 1]
+MASK = torch.arange(4) < torch.tensor(LENGTHS)[:, None]
+
+
+class Tagger(nn.Module):
+    """It has as many outputs as the mask has positions, so shapes cannot tell the two apart."""
+
+    def __init__(self, pools=False):
+        super().__init__()
+        self.layer, self.pools = nn.Linear(3, 4, dtype=torch.float64), pools
+
+    def forward(self, x, attention_mask=None, labels=None):
+        return self.layer(x.mean(1) if self.pools else x)
+
+
+def trace(model, inputs, targets=None, mask=None, fisher_type="exact"):
+    return fisher_information(model, inputs, targets, mask, structure="trace", fisher_type=fisher_type)[
+        "trace"
+    ]
+
+
+@pytest.fixture
+def x():
+    return torch.randn(3, 4, 3, dtype=torch.float64, generator=seeded())
+
+
+def test_an_attention_mask_may_come_by_position(x):
+    model = Tagger()
+    expected = dense_fisher(model, [row[None, :n] for row, n in zip(x, LENGTHS, strict=True)])[0].trace()
+    torch.testing.assert_close(trace(model, (x, MASK)), expected)
+    torch.testing.assert_close(fisher_trace_penalty(model, (x, MASK), probes=None), expected)
+
+
+def test_a_mask_never_applies_to_the_classes(x):
+    model = Tagger(pools=True)
+    torch.testing.assert_close(trace(model, x, mask=MASK), dense_fisher(model, x)[0].trace())
+
+
+def test_an_attention_mask_never_applies_to_pooled_independent_logits(x):
+    model, teacher = Tagger(pools=True), Tagger(pools=True)
+    for penalty in (
+        lambda inputs: distillation_kl(model, inputs, teacher=teacher, likelihood="bernoulli"),
+        lambda inputs: curvature_penalty(model, inputs, likelihood="bernoulli", generator=seeded()),
+    ):
+        torch.testing.assert_close(penalty({"x": x, "attention_mask": MASK}), penalty(x))
+
+
+def test_a_sample_that_is_all_padding_or_has_no_label_does_not_count(x):
+    model, labels, mask = Tagger(), torch.randint(4, (3, 4)), torch.ones(3, 4)
+    labels[0], mask[0] = -100, 0
+    exact = dense_fisher(model, x[1:])[0].trace()
+    torch.testing.assert_close(trace(model, {"x": x, "attention_mask": mask}), exact)
+    empirical = dense_fisher(model, x[1:], targets=labels[1:])[0].trace()
+    torch.testing.assert_close(trace(model, {"x": x, "labels": labels}, fisher_type="empirical"), empirical)
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [torch.tensor([156], dtype=torch.uint8), torch.linspace(0, 1, 200, dtype=torch.float64)[None]],
+    ids=["the byte that -100 wraps to", "soft targets that do not sum to 1"],
+)
+def test_targets_mean_what_they_do_in_cross_entropy(x, targets):
+    model = nn.Linear(3, 200, dtype=torch.float64)
+    expected = gradient(F.cross_entropy(model(x[0, :1]), targets), model).square().sum()
+    torch.testing.assert_close(trace(model, x[0, :1], targets, fisher_type="empirical"), expected)
