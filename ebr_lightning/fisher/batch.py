@@ -50,14 +50,35 @@ class Batch:
         sizes = [len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
         if not sizes and all(isinstance(leaf, Tensor | str | float | int | None) for leaf in leaves):
             raise TypeError("inputs must be a batched tensor, or a tuple or dict with one.")
-        # The first tensor gives the number of samples. Keyword arguments come in any order, so among those a
-        # tensor of length 1 is passed over: it may be one row that is broadcast to all samples.
-        samples = sizes[0] if sizes and args else next((size for size in sizes if size != 1), 1)
+        # The first tensor gives the number of samples. One of length 1 is passed over, as it may be a single
+        # row that is broadcast to all samples.
+        samples = next((size for size in sizes if size != 1), 1)
         return cls(args, kwargs, None, None, samples if sizes else None, positional_names(model))
 
     def argument(self, name: str) -> Any:
         """The argument of this name, whether it came by keyword or by position. None if there is none."""
         return (dict(zip(self.arg_names, self.args, strict=False)) | self.kwargs).get(name)
+
+    def with_samples_first(self, outputs: Tensor) -> Tensor:
+        """The model's outputs for this batch, whose first dimension is then known to count the samples."""
+        samples, shape = self.samples, tuple(outputs.shape)
+        if not shape:
+            return outputs.unsqueeze(0)
+        # A list may hold a tensor for each sample, and then the tensors' lengths say nothing.
+        lists = (each for each in (*self.args, *self.kwargs.values()) if isinstance(each, list | tuple))
+        if not samples or shape[0] == samples or shape[0] in map(len, lists):
+            return outputs
+        if samples == 1:
+            return outputs.unsqueeze(0)  # The model's `squeeze()` took the batch dimension too.
+        # A graph network may have fewer outputs than nodes. But if every input has one row for each sample,
+        # and their number shows up elsewhere in the shape, the model has flattened or transposed its outputs.
+        is_misplaced = shape[0] % samples == 0 or samples in shape[1:-1]
+        if is_misplaced and all(x.shape[:1] == (samples,) for x in self.tensors):
+            raise ValueError(
+                f"The outputs must have the samples along their first dimension, but {samples} samples gave "
+                f"outputs of shape {shape}."
+            )
+        return outputs
 
     def check_fits(self, samples: int) -> None:
         """Refuses targets or a mask that are for another number of samples."""
@@ -124,16 +145,14 @@ class Batch:
 
     def labels(self, returned: Any) -> Tensor:
         """The targets, or else the inputs' `labels`, aligned with the outputs that the model `returned`."""
-        labels: Any = self.argument("labels") if self.targets is None else self.targets
+        labels = self.argument("labels") if self.targets is None else self.targets
         if "CausalLMOutput" not in type(returned).__name__:
             return labels
         # A causal language model's output at one position predicts the label at the next.
         if self.targets is None:
             return nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_TARGET)
-        tokens, counted = (
-            self.kwargs.get("input_ids", next(iter(self.tensors), None)),
-            labels != IGNORED_TARGET,
-        )
+        tokens: Any = self.kwargs.get("input_ids", next(iter(self.tensors), None))
+        counted = labels != IGNORED_TARGET
         is_comparable = tokens is not None and tokens.shape == labels.shape and counted[:, -1].any()
         if is_comparable and torch.equal(labels[counted], tokens[counted]):
             raise ValueError(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ebr_lightning._core.private import node_of
 from ebr_lightning.fisher import onednn
 from ebr_lightning.fisher.batch import Batch, logits_of
 from ebr_lightning.fisher.gradients import Gradients
@@ -182,23 +183,16 @@ def likelihood_of(
     outputs: Tensor, model: nn.Module, batch: Batch, name: str, class_dim: int | None
 ) -> Likelihood:
     """The likelihood of a model's outputs, with any classes moved last, in float32 or wider."""
-    last_step = outputs.grad_fn.name() if outputs.grad_fn else ""
-    if name != "gaussian" and last_step.startswith(("SoftmaxBackward", "SigmoidBackward")):
+    last_step = node_of(outputs)  # This looks through a final `squeeze` or `view`.
+    if (
+        name != "gaussian"
+        and last_step
+        and last_step.name().startswith(("SoftmaxBackward", "SigmoidBackward"))
+    ):
         raise ValueError(f"The model returns probabilities; a {name} likelihood takes logits.")
-    samples = batch.samples
-    if not outputs.ndim or (samples == 1 and len(outputs) != 1):
-        outputs = outputs.unsqueeze(0)  # The model's `squeeze()` took the batch dimension too.
-    shape = tuple(outputs.shape)
-    # A graph network may have fewer outputs than nodes. But if every input has one row for each sample, and
-    # their number shows up elsewhere in the shape, the model has flattened or transposed its outputs.
-    is_misplaced = samples and shape[0] != samples and (shape[0] % samples == 0 or samples in shape[1:-1])
-    if is_misplaced and all(x.shape[:1] == (samples,) for x in batch.tensors):
-        raise ValueError(
-            f"The outputs must have the samples along their first dimension, but {samples} samples gave "
-            f"outputs of shape {shape}."
-        )
+    outputs = widened(batch.with_samples_first(outputs))
+    shape, has_classes = tuple(outputs.shape), name == "categorical"
     batch.check_fits(len(outputs))
-    outputs, has_classes = widened(outputs), name == "categorical"
     if has_classes:
         if class_dim is None and outputs.ndim > 3:
             raise ValueError(f"Say with class_dim where outputs of shape {shape} have their classes.")

@@ -149,7 +149,8 @@ class Categorical(Discrete):
         if targets.shape != self.outputs.shape[:-1]:
             raise ValueError(
                 f"Outputs of shape {tuple(self.outputs.shape)} need class indices of shape "
-                f"{tuple(self.outputs.shape[:-1])}, got {tuple(targets.shape)}."
+                f"{tuple(self.outputs.shape[:-1])}, got {tuple(targets.shape)}. If the classes are not "
+                "last, set class_dim."
             )
         targets = targets.to(probabilities.device, torch.long).unsqueeze(-1)
         counted = targets != IGNORED_TARGET

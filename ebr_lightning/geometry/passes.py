@@ -97,7 +97,7 @@ class ForwardPass:
     @property
     def samples(self) -> int:
         """The number of samples in the outputs."""
-        return 1 if self.batch.samples == 1 else len(self.logits)
+        return len(self.batch.with_samples_first(self.logits))
 
     def likelihood(self, name: str, class_dim: int | None, logits: Tensor | None = None) -> Likelihood:
         """The distribution that this pass predicts, or that other `logits` for the same batch do."""

@@ -88,6 +88,12 @@ LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
         (nn.Linear(3, 3).requires_grad_(False), X, {}, "No parameter"),
         (Net(lambda m, x: torch.no_grad()(m.layer)(x), layer=LINEAR), X, {}, "has a gradient.*weight"),
         (nn.Sequential(LINEAR, nn.Softmax(-1)), X, {}, "returns probabilities"),
+        (
+            Net(lambda m, x: m.layer(x).sigmoid().squeeze(), layer=nn.Linear(3, 1)),
+            X,
+            {"likelihood": "bernoulli"},
+            "returns probabilities",
+        ),
         (nn.Sequential(LINEAR, nn.Flatten(0)), X, {}, "first dimension"),
         (nn.BatchNorm1d(3, track_running_stats=False), X, {}, "batch's statistics"),
         (Net(lambda m, x: (m.layer(x), x), layer=LINEAR), X, {}, "returned tuple"),

@@ -129,6 +129,10 @@ def passes_messages(m, x, edges, graph=None):
     return m.head(hidden if graph is None else hidden.new_zeros(3, 3).index_add(0, graph, hidden))
 
 
+def pools_each(m, samples):
+    return torch.stack([m.slope(m.first(rows)).sum(0) for rows in samples])
+
+
 GRAPHS = {
     "graphs": (passes_messages, lambda x: (x, EDGES, torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2]))),
     "nodes": (passes_messages, lambda x: (x, EDGES)),
@@ -137,6 +141,10 @@ GRAPHS = {
         lambda m, x, adjacency: m.head(adjacency @ m.slope(m.first(x))),
         lambda x: (x, torch.ones(9, 9).double().triu().to_sparse()),
     ),
+    "a shared first argument": (lambda m, t, x: m.head(m.first(x) * t), lambda x: (x[:1], x)),
+    "a list of samples of length 1": (pools_each, lambda x: (list(x.split(1)),)),
+    "a list of samples as long as the list": (pools_each, lambda x: (list(x.split(3)),)),
+    "a list of twice as many": (pools_each, lambda x: (list(x[:8].split(2)),)),
     "an object": (
         lambda m, data: passes_messages(m, **vars(data)),
         lambda x: (types.SimpleNamespace(x=x, edges=EDGES, graph=torch.arange(9) // 3),),
