@@ -3,17 +3,15 @@
 `docs/method.md` gives the measurements behind the defaults.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypedDict, TypeVar, get_args
+from typing import Any, TypedDict, get_args
 
 from ebr_kernels import Backend, Mode, Rule
 from ebr_lightning._core.checks import check_choice, check_count, check_number
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning.tracing import Layers, Masks
 from ebr_lightning.tracing.selection import as_selectors, check_selector
-
-Documented = TypeVar("Documented")
 
 # The paper's rule gives 0.01 at ten classes, which is too little to hold tanh nets at high learning rates.
 THRESHOLD_FRACTION = 0.04
@@ -199,11 +197,8 @@ def combined(options: Options | None, keywords: OptionKeywords) -> Options:
     return replace(options or Options(), **keywords)
 
 
-def lists_options(taker: Documented) -> Documented:
-    """Adds the options' descriptions to the docstring of a class or function that takes them."""
-    listed = [inspect.cleandoc(each.__doc__ or "").partition("Args:")[2] for each in (Settings, Options)]
-    taker.__doc__ = f"{inspect.cleandoc(taker.__doc__ or '')}\n\nKeyword Args:{''.join(listed)}"
-    return taker
+lists_options = lists_args_of(Settings, Options)
+"""Adds the options' descriptions to the docstring of a class or function that takes them."""
 
 
 def _plain(number: Any) -> Any:

@@ -23,6 +23,11 @@ class MetricKeywords(TypedDict, total=False):
     distributed_available_fn: Callable[[], bool] | None
 
 
+def device_for_sums(device: torch.device) -> torch.device:
+    """Where the float64 sums of data on `device` can live. Apple's MPS has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 class AdditiveMetric(Metric):
     """A metric whose `update` hands named tensors to `accumulate`, and whose `compute` reads `self.sums`.
 
@@ -49,7 +54,7 @@ class AdditiveMetric(Metric):
         for name, term in terms.items():
             if name in self.sums:
                 check_same_shape(name, self.sums[name].shape, term.shape)
-        # The new term takes the total, as the old sum may be part of a saved state.
+        # The old sum may be part of a saved state, so it is never written to. The total goes into the term.
         self.sums = dict(self.sums)
         for name, term in terms.items():
             term = term.detach()
@@ -87,6 +92,8 @@ class AdditiveMetric(Metric):
     def persistent(self, mode: bool = False) -> None:
         self._sums_persist = mode
 
+    # The methods below are those through which torchmetrics merges, syncs, moves and stores its own state.
+
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         self.accumulate({name: value.clone() for name, value in incoming_state.items()})
         self._update_count += bool(incoming_state)
@@ -106,7 +113,11 @@ class AdditiveMetric(Metric):
 
     def _apply(self, fn: Callable, *args: Any, **kwargs: Any) -> Self:
         super()._apply(fn, *args, **kwargs)
-        self.sums = {name: value.to(fn(value.new_empty(0)).device) for name, value in self.sums.items()}
+        # `fn` may also cast, so it is only asked where it would put a tensor.
+        self.sums = {
+            name: value.to(device_for_sums(fn(value.new_empty(0, dtype=torch.float32)).device))
+            for name, value in self.sums.items()
+        }
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -118,7 +129,6 @@ class AdditiveMetric(Metric):
         start = f"{prefix}sums."
         if keys := [key for key in state_dict if key.startswith(start)]:
             self.reset()
-            self._reduce_states(
-                {key.removeprefix(start): state_dict.pop(key).to(self.device) for key in keys}
-            )
+            device = device_for_sums(self.device)
+            self._reduce_states({key.removeprefix(start): state_dict.pop(key).to(device) for key in keys})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -4,6 +4,7 @@ from typing import Unpack
 
 from torch import Tensor
 
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning.metrics import health
 from ebr_lightning.metrics.fisher import fisher_information
 from ebr_lightning.metrics.health import NeuronKeywords
@@ -21,6 +22,7 @@ __all__ = [
 ]
 
 
+@lists_args_of(health.Saturation, health.NeuronMetric)
 def saturation(
     y: Tensor,
     threshold: float = SATURATION_THRESHOLD,
@@ -29,15 +31,25 @@ def saturation(
     mask: Tensor | None = None,
     **options: Unpack[NeuronKeywords],
 ) -> Tensor:
-    """`Saturation` of one batch of outputs."""
+    """The share of a bounded activation's outputs `y` that are saturated. See `Saturation`.
+
+    Args:
+        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
+    """
     return health.Saturation(threshold, bounds=bounds, **options)(y, mask)
 
 
+@lists_args_of(health.NeuronMetric)
 def dead_neurons(y: Tensor, *, mask: Tensor | None = None, **options: Unpack[NeuronKeywords]) -> Tensor:
-    """`DeadNeurons` of one batch of outputs."""
+    """The share of neurons whose outputs `y` are all zero. See `DeadNeurons`.
+
+    Args:
+        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
+    """
     return health.DeadNeurons(**options)(y, mask)
 
 
+@lists_args_of(health.DormantNeurons, health.NeuronMetric)
 def dormant_neurons(
     y: Tensor,
     threshold: float = DORMANCY_THRESHOLD,
@@ -45,20 +57,35 @@ def dormant_neurons(
     mask: Tensor | None = None,
     **options: Unpack[NeuronKeywords],
 ) -> Tensor:
-    """`DormantNeurons` of one batch of outputs."""
+    """The share of neurons whose outputs `y` are tiny beside the layer's. See `DormantNeurons`.
+
+    Args:
+        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
+    """
     return health.DormantNeurons(threshold, **options)(y, mask)
 
 
 def effective_rank(y: Tensor, *, neuron_dim: int = -1, mask: Tensor | None = None) -> Tensor:
-    """`EffectiveRank` of one batch of outputs."""
+    """How many directions the outputs `y` span. See `EffectiveRank`.
+
+    Args:
+        neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
+        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
+    """
     return health.EffectiveRank(neuron_dim=neuron_dim)(y, mask)
 
 
+@lists_args_of(health.NeuronMetric)
 def one_sided_neurons(z: Tensor, *, mask: Tensor | None = None, **options: Unpack[NeuronKeywords]) -> Tensor:
-    """`OneSidedNeurons` of one batch of pre-activations."""
+    """The share of neurons whose pre-activations `z` never change sign. See `OneSidedNeurons`.
+
+    Args:
+        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
+    """
     return health.OneSidedNeurons(**options)(z, mask)
 
 
+@lists_args_of(health.Evidence, health.NeuronMetric)
 def evidence(
     z: Tensor,
     *,
@@ -68,7 +95,11 @@ def evidence(
     mask: Tensor | None = None,
     **options: Unpack[NeuronKeywords],
 ) -> dict[str, Tensor]:
-    """`Evidence` of one batch of pre-activations."""
+    """The "evidence" in pre-activations `z`, and the share of neurons "under_threshold". See `Evidence`.
+
+    Args:
+        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
+    """
     metric = health.Evidence(
         threshold_fraction=threshold_fraction, threshold=threshold, evidence=evidence, **options
     )

@@ -6,12 +6,12 @@ from typing import Any, Unpack, get_args
 import torch
 from torch import Tensor
 
-from ebr_kernels import EVIDENCE_KINDS, Backend, Squash
-from ebr_kernels.statistics import neuron_statistics
+from ebr_kernels import EVIDENCE_KINDS, Backend, Squash, neuron_statistics
 from ebr_lightning._core.checks import check_choice, check_integer, check_number
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning.functional import checked_mask
 from ebr_lightning.metrics import neurons
-from ebr_lightning.metrics.base import AdditiveMetric, MetricKeywords
+from ebr_lightning.metrics.base import AdditiveMetric, MetricKeywords, device_for_sums
 from ebr_lightning.options import Settings
 from ebr_lightning.tracing.activations import EvidenceKind
 
@@ -25,13 +25,13 @@ class NeuronKeywords(MetricKeywords, total=False):
 
 
 class NeuronMetric(AdditiveMetric):
-    """A mean over neurons, of everything seen since `reset()`. The state is four numbers a neuron.
+    """The base of the metrics that are a mean over neurons. Its state is four numbers for each neuron.
 
     Args:
         neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
         per_neuron: Whether to return each neuron's value in place of the mean.
         backend: "auto" takes Numba on a CPU and Triton on CUDA, except in float64, and PyTorch elsewhere.
-        **kwargs: See `torchmetrics.Metric`.
+        **kwargs: The options of any `torchmetrics.Metric`, such as `sync_on_compute`.
     """
 
     higher_is_better: bool | None = False
@@ -39,6 +39,7 @@ class NeuronMetric(AdditiveMetric):
     plot_upper_bound = 1.0
     plot_legend_name = "Neuron"
 
+    # The arguments of `neuron_statistics` that subclasses choose.
     _squash = neurons.IDENTITY
     _limit: float | None = None
 
@@ -63,7 +64,7 @@ class NeuronMetric(AdditiveMetric):
         self.accumulate({"neurons": sums})
 
     def compute(self) -> Any:
-        """In float32. NaN if there were no rows, or a NaN among them."""
+        """The value over all rows since `reset()`, in float32. NaN if there were none, or one held a NaN."""
         return self._reduced(self._of_each_neuron(self._statistics))
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
@@ -71,7 +72,8 @@ class NeuronMetric(AdditiveMetric):
         val = self.compute() if val is None else val
         if not (self.per_neuron and isinstance(val, Tensor | dict)):
             return super().plot(val, ax)
-        import matplotlib.pyplot as plt  # torchmetrics would give each neuron a legend entry
+        # Values for each neuron are drawn here, because torchmetrics would give every one a legend entry.
+        import matplotlib.pyplot as plt
 
         ax = ax or plt.subplots()[1]
         values = (val["evidence"] if isinstance(val, dict) else val).reshape(-1).tolist()
@@ -90,13 +92,17 @@ class NeuronMetric(AdditiveMetric):
         return (values if self.per_neuron else values.mean()).float()
 
 
+@lists_args_of(NeuronMetric)
 class Saturation(NeuronMetric):
     """The share of a bounded activation's outputs that lie beyond `threshold`, once scaled to [-1, 1].
 
     Args:
-        threshold: Between 0 and 1.
-        bounds: The activation's range, such as (0, 1) for a sigmoid.
-        **kwargs: See `NeuronMetric`.
+        threshold: An output is saturated if its scaled absolute value exceeds this. Between 0 and 1.
+        bounds: The activation's lowest and highest output, such as (0, 1) for a sigmoid.
+
+    Example:
+        >>> Saturation(bounds=(0, 1))(torch.tensor([[0.01, 0.5], [0.6, 0.7]]))
+        tensor(0.2500)
     """
 
     def __init__(
@@ -110,7 +116,10 @@ class Saturation(NeuronMetric):
         threshold = check_number("threshold", threshold)
         if threshold >= 1:
             raise ValueError(f"threshold is a share of the range, and must be below 1, not {threshold}.")
-        low, high = map(float, bounds)
+        try:
+            low, high = map(float, bounds)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"bounds must be a pair of numbers, such as (0, 1), not {bounds!r}.") from error
         if not -math.inf < low < high < math.inf:
             raise ValueError(f"bounds must be a finite (lowest, highest) output, not {bounds}.")
         self._squash, self._limit = Squash("identity", 2 / (high - low), (high + low) / 2), threshold
@@ -119,17 +128,27 @@ class Saturation(NeuronMetric):
         return neurons.saturation(sums)
 
 
+@lists_args_of(NeuronMetric)
 class DeadNeurons(NeuronMetric):
-    """The share of neurons whose output was always zero. See `NeuronMetric` for the options."""
+    """The share of neurons whose output was always zero.
+
+    Example:
+        >>> DeadNeurons(per_neuron=True)(torch.tensor([[0.0, 3.0], [0.0, 0.0]]))
+        tensor([1., 0.])
+    """
 
     def _of_each_neuron(self, sums: Tensor) -> Tensor:
         return neurons.dead(sums)
 
 
+@lists_args_of(NeuronMetric)
 class DormantNeurons(NeuronMetric):
     """The share of neurons whose mean absolute output is at most `threshold` times the layer's.
 
     This is the score of Sokar et al. (2023). It does not notice a tanh that is stuck at 1.
+
+    Args:
+        threshold: The share of the layer's mean absolute output up to which a neuron is dormant.
     """
 
     def __init__(
@@ -142,8 +161,9 @@ class DormantNeurons(NeuronMetric):
         return neurons.dormant(sums, self.threshold)
 
 
+@lists_args_of(NeuronMetric)
 class OneSidedNeurons(NeuronMetric):
-    """The share of neurons whose pre-activation never changed sign. See `NeuronMetric` for the options.
+    """The share of neurons whose pre-activation never changed sign. Zero is on neither side.
 
     Example:
         >>> OneSidedNeurons()(torch.tensor([[1.0, 3.0], [-1.0, 2.0]]))
@@ -154,14 +174,17 @@ class OneSidedNeurons(NeuronMetric):
         return neurons.one_sided(sums)
 
 
+@lists_args_of(NeuronMetric)
 class Evidence(NeuronMetric):
-    """From pre-activations: "evidence", which is `min(P, Q) / rows`, and the share "under_threshold".
+    """How much data lies on the weaker side of each neuron, from its pre-activations.
+
+    The result is a dict. "evidence" is the smaller of a neuron's two `evidence_sums`, as a share of the rows.
+    "under_threshold" is the share of neurons that have less evidence than is required.
 
     Args:
-        threshold_fraction: The evidence required on each side, as a share of the rows. The default rule.
-        threshold: The same in rows, out of all rows since `reset()` and not of each batch.
-        evidence: The activation that follows, as in `evidence_sums`.
-        **kwargs: See `NeuronMetric`.
+        threshold_fraction: The evidence required on each side, as a share of the rows. By default 0.04.
+        threshold: The evidence required as a number of rows, out of all since `reset()`. Give only one.
+        evidence: The activation that follows, as in `evidence_sums`. "tanh" also serves ReLU and its like.
     """
 
     higher_is_better = None
@@ -194,7 +217,7 @@ class EffectiveRank(AdditiveMetric):
 
     Args:
         neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
-        **kwargs: See `torchmetrics.Metric`.
+        **kwargs: The options of any `torchmetrics.Metric`, such as `sync_on_compute`.
 
     Example:
         >>> EffectiveRank()(torch.eye(3).repeat(1, 2))  # six neurons, of which three are copies
@@ -212,10 +235,11 @@ class EffectiveRank(AdditiveMetric):
         """Add a batch. `mask` is nonzero at the rows that count, in their shape or its leading axes."""
         mask = checked_mask(y, self.neuron_dim, mask)
         y = y.detach().movedim(self.neuron_dim, -1)
-        rows = (y.flatten(0, -2) if mask is None else y[mask]).double()
+        rows = y.flatten(0, -2) if mask is None else y[mask]
         if len(rows):
+            rows = rows.to(device_for_sums(rows.device)).double()
             self.accumulate({"gram": rows.T @ rows})
 
     def compute(self) -> Tensor:
-        """In float32. Zero if all outputs were zero, and NaN if there were no rows or a NaN among them."""
+        """The rank of all rows since `reset()`. 0 if they were all zero, and NaN for no rows or a NaN."""
         return neurons.effective_rank(self.sums.get("gram", torch.full((1, 1), math.nan))).float()

@@ -1,6 +1,6 @@
 """Each neuron's health, from the [4, neurons] sums of `neuron_statistics`.
 
-A value is NaN for a neuron that has seen no row, or a NaN.
+The metrics and the monitors share these formulas. A neuron's value is NaN if it saw no row, or a NaN.
 """
 
 import math
@@ -44,7 +44,7 @@ def under(evidence: Tensor, required: Tensor | float) -> Tensor:
 
 
 def effective_rank(gram: Tensor) -> Tensor:
-    """Of a matrix `y`, from `y.T @ y` or `y @ y.T`, whose eigenvalues are the squared singular values."""
+    """The rank of `y`, from `y.T @ y` or `y @ y.T`, whose eigenvalues are its squared singular values."""
     singular = torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0)).clamp_min(0).sqrt()
     total = singular.sum()
     rank = torch.where(total > 0, torch.special.entr(singular / total).sum().exp(), 0)
@@ -52,6 +52,7 @@ def effective_rank(gram: Tensor) -> Tensor:
 
 
 def _magnitude(sums: Tensor) -> Tensor:
+    """The mean absolute value of what was summed."""
     positive, negative, rows, _ = sums.unbind()
     return (positive + negative) / rows
 

@@ -195,3 +195,9 @@ def test_effective_rank_of_zeros_of_nan_and_of_nothing():
     batches = [torch.zeros(4, 3), torch.tensor([[1, math.nan]]), torch.ones(0, 3), 5 * torch.eye(4).half()]
     ranks = torch.stack([functional.effective_rank(batch) for batch in batches])
     assert_same(ranks, torch.tensor([0, math.nan, math.nan, 4]))
+
+
+@pytest.mark.parametrize("bounds", [1, (0, 1, 2), ("low", "high")], ids=str)
+def test_bounds_that_are_no_pair_are_named(bounds):
+    with pytest.raises(TypeError, match="bounds must be a pair"):
+        Saturation(bounds=bounds)
