@@ -17,6 +17,8 @@ Wrapper = Callable[..., Any]
 
 
 class _Wrappers(threading.local):
+    """The wrappers that this thread's next call will go through, innermost first."""
+
     waiting: tuple[Wrapper, ...] = ()
 
 

@@ -1,7 +1,7 @@
 """`LoopRegularizer`: the penalty in any training loop, added where the loop calls `loss.backward()`."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import torch
@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 
 from ebr_lightning._core.checks import check_number
 from ebr_lightning._core.pause import is_paused
-from ebr_lightning._core.private import UNSCALE_GRADIENTS
+from ebr_lightning._core.private import UNSCALE_GRADIENTS, tree_leaves
 from ebr_lightning.integrations.intercept import Intercept
 from ebr_lightning.integrations.penalizer import Penalizer
 from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
 from ebr_lightning.tracing import Tap
 from ebr_lightning.trainer.manual import Advice, ManualOptimization, parameters_of
 
-_on_backward = Intercept(torch.autograd, "backward")  # which `Tensor.backward` calls
+_on_backward = Intercept(torch.autograd, "backward")  # `Tensor.backward` calls this too.
 _on_unscale = Intercept(torch, UNSCALE_GRADIENTS)
 
 _GIVE_SCALE = "Pass the factor that the loop puts on its loss as `loss_scale`"
@@ -33,8 +33,8 @@ _ADVICE = Advice(
 class LoopRegularizer:
     """Inside a `with` block, each `loss.backward()` also carries the penalty of the layers that it trains.
 
-    A loss that only passes through a network with a loss of its own, as an actor's does through the critic,
-    carries none of that network's penalty. Outside the block the model is untouched. It can be entered again.
+    An actor's loss passes through the critic, which has a loss of its own. Such a loss carries none of the
+    other network's penalty. Outside the block the model is untouched, and the block can be entered again.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))
@@ -47,10 +47,12 @@ class LoopRegularizer:
 
     Args:
         model: The network, or an `nn.ModuleDict` of several.
-        optimizers: One or a list. Layers that none trains, such as a target network's, are left alone.
+        optimizers: An optimizer, or a list of them. Layers that none of them trains, such as a target
+            network's, are left alone.
         options: Some or all of the keyword arguments below, as one object.
-        loss_scale: The factor that the loop puts on its loss for accumulation or float16, or a function that
-            gives it. Without it, a loop that accumulates gradients or uses a `GradScaler` is refused.
+        loss_scale: The factor that the loop puts on its loss, or a function that gives it: `1 / n` when it
+            accumulates n batches, or `scaler.get_scale` with a `GradScaler`. Without it, such a loop is
+            refused, as the penalty would have the wrong weight.
     """
 
     def __init__(
@@ -63,10 +65,11 @@ class LoopRegularizer:
         **keywords: Unpack[OptionKeywords],
     ) -> None:
         given = optimizers if isinstance(optimizers, Sequence) else [optimizers]
-        # The wrappers of Lightning, Fabric and Accelerate step the optimizer inside them.
-        self._optimizers = [getattr(each, "optimizer", each) for each in given]
-        if not all(isinstance(each, Optimizer) for each in self._optimizers):
+        # Lightning, Fabric and Accelerate wrap an optimizer, and only the one inside calls step hooks.
+        given = [getattr(each, "optimizer", each) for each in given]
+        if not all(isinstance(each, Optimizer) for each in given):
             raise TypeError(f"optimizers must be a torch optimizer or a list of them, not {optimizers!r}.")
+        self._optimizers = list(dict.fromkeys(given))
         is_number = loss_scale is not None and not callable(loss_scale)
         self._loss_scale = check_number("loss_scale", loss_scale) if is_number else loss_scale
         self._penalizer = Penalizer(model, combined(options, keywords), scoped=False)
@@ -74,8 +77,9 @@ class LoopRegularizer:
         self._manual = ManualOptimization(type(self).__name__, lambda: False, _ADVICE)
         self._steps = dict.fromkeys(self._optimizers, 0)
         self._taps: dict[Optimizer, set[Tap]] = {}
+        """The modules that each optimizer trains. One that trains none of the model's is absent."""
         self._awaited: set[Optimizer] = set()
-        """The optimizers that have yet to step before it is known whether anything gets a penalty."""
+        """The optimizers that have yet to step. Once all have, it is an error if no layer was penalized."""
         self._was_due = False
         self._exit: contextlib.ExitStack | None = None
         self._find_trained_layers()
@@ -85,8 +89,17 @@ class LoopRegularizer:
     def __enter__(self) -> Self:
         if self._exit is not None:
             raise RuntimeError("This LoopRegularizer is already in use: its `with` blocks cannot nest.")
-        self._exit = contextlib.ExitStack()
-        self._exit.enter_context(self._running())
+        self._find_trained_layers()
+        self._awaited, self._was_due = set(self._taps), False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._manual.step(self._optimizers))
+            for optimizer in self._optimizers:
+                stack.enter_context(optimizer.register_step_post_hook(self._after_step))
+            stack.enter_context(_on_backward(self._backward))
+            if self._loss_scale is None:
+                stack.enter_context(_on_unscale(_refuse_scaler))
+            stack.enter_context(self._penalizer.attached())
+            self._exit = stack.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -99,7 +112,7 @@ class LoopRegularizer:
         return self._engine.tracer.watching()
 
     def set_batch(self, batch: Any) -> None:
-        """Takes the mask from `batch`, for the passes up to the next backward."""
+        """Call this before each forward pass if you gave a `mask`, which is then called with `batch`."""
         self._engine.set_batch(batch)
 
     def logs(self) -> dict[str, float]:
@@ -115,22 +128,13 @@ class LoopRegularizer:
         return self._engine.state_dict() | {"steps": list(self._steps.values())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores a `state_dict`. The optimizers must have been given in the same order."""
+        if len(state.get("steps", ())) != len(self._optimizers):
+            raise ValueError(
+                f"This state is not that of a LoopRegularizer with {len(self._optimizers)} optimizer(s)."
+            )
         self._engine.load_state_dict(state)
         self._steps = dict(zip(self._optimizers, state["steps"], strict=True))
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        self._find_trained_layers()
-        self._awaited, self._was_due = set(self._taps), False
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._manual.step(self._optimizers))
-            for optimizer in self._optimizers:
-                stack.enter_context(optimizer.register_step_post_hook(self._after_step))
-            stack.enter_context(_on_backward(self._backward))
-            if self._loss_scale is None:
-                stack.enter_context(_on_unscale(_refuse_scaler))
-            stack.enter_context(self._penalizer.attached())
-            yield
 
     def _find_trained_layers(self) -> None:
         self._taps = {}
@@ -142,6 +146,8 @@ class LoopRegularizer:
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(loss := tensors, Tensor):
             raise TypeError("LoopRegularizer needs one loss for each backward pass, not a list. Sum them.")
+        if not self._trains_the_model(kwargs.get("inputs")):
+            return backward(loss, *args, **kwargs)
         with self._manual.backward(loss):
             served = [each for each in self._manual.served if each in self._taps]
             if served and not is_paused():
@@ -149,10 +155,17 @@ class LoopRegularizer:
             backward(loss, *args, **kwargs)
         self._keep_calls_of(self._taps)
 
+    def _trains_the_model(self, inputs: Any) -> bool:
+        """False for `backward(inputs=x)`, as in an adversarial attack, which wants no penalty's gradient."""
+        wanted = tree_leaves(inputs)
+        if not all(isinstance(each, Tensor) for each in wanted):  # None stands for all the parameters.
+            return True
+        return any(not set(wanted).isdisjoint(parameters_of(each)) for each in self._optimizers)
+
     def _with_penalty(self, loss: Tensor, served: list[Optimizer]) -> Tensor:
         step = min(self._steps[each] for each in served)
         if not self._penalizer.is_due(step):
-            self._engine.first_waiting(loss)  # uses up the calls
+            self._engine.first_waiting(loss)  # This takes the loss's passes off the tape, with no penalty.
             return loss
         self._was_due = True
         trained = set().union(*(self._taps[each] for each in served))

@@ -15,6 +15,8 @@ _LOGGED = "ebr/penalty", "ebr/shortfall", "ebr/strength"
 
 
 class Penalizer:
+    """An `Engine`, and running means of what it logs. See `Engine` for `scoped`."""
+
     def __init__(self, model: nn.Module, options: Options, scoped: bool) -> None:
         self.engine = Engine(unwrapped(model), options, scoped)
         self._sums: dict[str, Any] = {}
@@ -22,7 +24,7 @@ class Penalizer:
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        """Afterwards the model is as it was found."""
+        """A context in which the model's passes are recorded. Afterwards the model is as it was found."""
         try:
             self.engine.attach()
             yield
@@ -36,7 +38,7 @@ class Penalizer:
     def added_to(
         self, loss: Tensor, weight: float | Tensor, step: int, ignored: Collection[Tap] = ()
     ) -> Tensor:
-        """`loss` and the penalty of the layers behind it, or `loss` itself if there are none.
+        """`loss` plus the penalty of the layers that it depends on, or `loss` itself if there are none.
 
         Args:
             weight: The factor that the loop has already put on the loss.
@@ -45,7 +47,7 @@ class Penalizer:
         penalty = self.engine.penalty(step, loss, ignored)
         if not penalty.requires_grad or self.engine.shortfall is None:
             return loss
-        # Summed on the device, so that only reading the means waits for it.
+        # The values are summed as tensors, so that only `pop_logs` has to wait for the GPU.
         values = penalty.detach(), self.engine.shortfall, self.engine.strength or 0.0
         for name, value in zip(_LOGGED, values, strict=True):
             self._sums[name] = self._sums.get(name, 0) + value

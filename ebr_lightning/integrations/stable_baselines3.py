@@ -11,7 +11,7 @@ from ebr_lightning._core.patching import patched
 from ebr_lightning.integrations.loop import LoopRegularizer
 from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
 
-# An attribute of the algorithm, so that its `save` and `load` carry the regularizer's state.
+# The regularizer's state is kept in this attribute of the algorithm, so that its `save` and `load` carry it.
 _STATE = "ebr_state"
 
 
@@ -47,7 +47,7 @@ class EBRCallback(BaseCallback):
         optimizers = [
             each for owner in owners for each in vars(owner).values() if isinstance(each, Optimizer)
         ]
-        self._regularizer = LoopRegularizer(self.model.policy, list(dict.fromkeys(optimizers)), self.options)
+        self._regularizer = LoopRegularizer(self.model.policy, optimizers, self.options)
         if state := getattr(self.model, _STATE, None):
             self._regularizer.load_state_dict(state)
 
@@ -55,9 +55,10 @@ class EBRCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        # No hook surrounds `train` or follows an error, so it is wrapped for its next call only.
+        # Callbacks have no hook around `train`, so it is wrapped. Nor is there a hook after an error, so the
+        # wrapper lasts for the next call only.
         self._patches.enter_context(patched(self.model, "train", self._train))
-        # Another callback may save the model meanwhile, and `save` pickles its attributes.
+        # Another callback may save the model before that call, and `save` must not pickle the wrappers.
         unsaved = ["train", "_excluded_save_params"]
         self._patches.enter_context(patched(self.model, unsaved[1], lambda excluded: [*excluded(), *unsaved]))
 

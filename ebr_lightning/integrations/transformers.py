@@ -10,7 +10,7 @@ from ebr_lightning._core.patching import patched
 from ebr_lightning.integrations.penalizer import Penalizer
 from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
 
-# Its entry among the callbacks' states in a checkpoint's trainer_state.json.
+# The key of this callback's state in a checkpoint's trainer_state.json.
 _STATE = "ebr_lightning"
 
 
@@ -22,7 +22,7 @@ class EBRCallback(TrainerCallback):
     normalised that, so it holds for any `compute_loss`. The logged `loss` stays the task's own.
 
     Args:
-        trainer: The Trainer that this callback is added to. No hook of a callback is given the loss.
+        trainer: The Trainer that this callback is added to. It is needed because no hook is given the loss.
         options: Some or all of the keyword arguments below, as one object.
     """
 
@@ -72,14 +72,15 @@ class EBRCallback(TrainerCallback):
     ) -> None:
         assert self._penalizer is not None
         self._penalizer.engine.update_strength(state.global_step)
-        # An `ExportableState` would be restored only on request, and then built anew without its Trainer.
+        # The Trainer's own way to store a callback, `ExportableState`, restores it only on request, and does
+        # so by building a new one, which would lack its Trainer. So the state is stored directly.
         cast(dict, state.stateful_callbacks)[_STATE] = self._penalizer.engine.state_dict()
 
     def _training_step(
         self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         trainer, penalizer = self._trainer, self._penalizer
-        # No hook follows an error, so the patch may have outlived the callback's place in the Trainer.
+        # After an error `on_train_end` never runs, so this wrapper may remain once the callback is removed.
         is_added = self in trainer.callback_handler.callbacks
         if penalizer is None or not is_added or not penalizer.is_due(trainer.state.global_step):
             return training_step(model, inputs, *args, **kwargs)
@@ -98,12 +99,13 @@ class EBRCallback(TrainerCallback):
         if self._has_loss:
             raise self._unknown_scale("makes several calls of")
         self._has_loss = True
-        # Accelerate scales the sum for float16. The last step of an epoch may have fewer batches.
+        # The Trainer has divided the loss by this step's number of batches, which may be smaller at the end
+        # of an epoch. Scaling for float16 comes later, and so applies to the penalty too.
         weight = 1 / self._trainer.current_gradient_accumulation_steps
         backward(self._penalizer.added_to(loss, weight, self._trainer.state.global_step), **kwargs)
 
     def _log(self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        # In `on_log` it would be too late for the history, and for the loggers that come first.
+        # By the time of `on_log`, the history and the loggers that come first would have missed the values.
         if "loss" in logs and self._penalizer is not None:
             logs.update(self._penalizer.pop_logs())
         log(logs, *args, **kwargs)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ebr_lightning import LoopRegularizer, paused
+from ebr_lightning import EvidenceRegularizer, LoopRegularizer, paused
 from tests.trainer.harness import (
     SETTINGS,
     Net,
@@ -236,3 +236,37 @@ def test_bad_arguments_are_named():
         LoopRegularizer(Net(), optimizer)
     with pytest.raises(ValueError, match="loss_scale"):
         LoopRegularizer(model, optimizer, loss_scale=0)
+    with pytest.raises(ValueError, match="with 1 optimizer"):
+        LoopRegularizer(model, optimizer).load_state_dict({"steps": [3, 3]})
+
+
+def test_a_gradient_of_the_inputs_alone_carries_no_penalty():
+    def attacked(model, optimizer, loss_of):
+        for x, y in loader():
+            F.cross_entropy(model(x.requires_grad_()), y).backward(inputs=x)
+            loss_of((x.detach() + x.grad, y)).backward(inputs=list(model.parameters()))
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    (model, optimizer), (expected, theirs) = with_optimizer(Net()), with_optimizer(Net(hand_written=True))
+    with LoopRegularizer(model, optimizer, **SETTINGS):
+        attacked(model, optimizer, model.loss)
+    assert_same_weights(model, attacked(expected, theirs, expected.loss))
+
+
+def test_an_optimizer_that_is_listed_twice_counts_its_steps_once():
+    model, optimizer = with_optimizer(Net())
+    with LoopRegularizer(model, [optimizer, optimizer]) as regularizer:
+        fit(model, optimizer)
+    assert regularizer.state_dict()["steps"] == [len(loader())]
+
+
+def test_a_block_that_failed_to_open_can_be_opened_later():
+    model, optimizer = with_optimizer(Net())
+    regularizer = LoopRegularizer(model, optimizer, **SETTINGS)
+    with EvidenceRegularizer(model), pytest.raises(RuntimeError, match="count twice"), regularizer:
+        pass
+    with regularizer:
+        fit(model, optimizer)
+    assert_same_weights(model, fit(*with_optimizer(Net(hand_written=True))))
