@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+Name = TypeVar("Name")
 Report = TypeVar("Report")
 
 
@@ -23,14 +24,14 @@ def gathered(report: Report, group: Any = None) -> list[Report]:
 
 
 def summed_over_ranks(
-    sums: Mapping[str, Tensor], group: Any = None, reduce: Callable[[Tensor], Tensor] | None = None
-) -> dict[str, Tensor]:
+    sums: Mapping[Name, Tensor], group: Any = None, reduce: Callable[[Tensor], Tensor] | None = None
+) -> dict[Name, Tensor]:
     """The total under each name that any rank has. Sums that require a gradient keep it.
 
     Args:
         reduce: Returns a tensor's sum over the ranks, if an all-reduce is not to do that.
     """
-    layout: dict[str, tuple[torch.Size, torch.dtype]] = {}
+    layout: dict[Name, tuple[torch.Size, torch.dtype]] = {}
     device_types: list[str] = []
     for report in gathered({name: (s.shape, s.dtype, s.device.type) for name, s in sums.items()}, group):
         for name, (shape, dtype, device_type) in report.items():
@@ -39,11 +40,11 @@ def summed_over_ranks(
             layout[name] = shape, torch.promote_types(known_dtype, dtype)
             device_types.append(device_type)
     device = _reduction_device(device_types, [each.device for each in sums.values()], group)
-    terms: dict[torch.dtype, dict[str, Tensor]] = defaultdict(dict)
+    terms: dict[torch.dtype, dict[Name, Tensor]] = defaultdict(dict)
     for name, (shape, dtype) in layout.items():
         term = sums[name] if name in sums else torch.zeros(shape, dtype=dtype, device=device)
         terms[dtype][name] = term.to(device, dtype).flatten()
-    totals: dict[str, Tensor] = {}
+    totals: dict[Name, Tensor] = {}
     for named in terms.values():  # One collective for each dtype, however many names there are.
         local = torch.cat(list(named.values()))
         total = local.detach().clone() if local.requires_grad else local
@@ -64,7 +65,7 @@ def with_gradient_of(local: Tensor, total: Tensor, group: Any = None) -> Tensor:
     return torch.add(total, local - local.detach(), alpha=dist.get_world_size(group))
 
 
-def check_same_shape(name: str, known: torch.Size, new: torch.Size) -> None:
+def check_same_shape(name: object, known: torch.Size, new: torch.Size) -> None:
     if known != new:
         raise ValueError(
             f"The sum {name!r} has shape {tuple(known)}, but new data gives it shape {tuple(new)}. "

@@ -17,7 +17,7 @@ class Monitor(Callback):
 
     Args:
         every_n_steps: The interval in optimizer steps, starting with the first batch.
-        on: "train", or "validation" to pool the batches of each validation in place of that.
+        on: "train" measures one training batch at each interval. "validation" pools each validation instead.
         validation_batches: How many batches of each validation loader to use. By default all.
     """
 
@@ -30,36 +30,33 @@ class Monitor(Callback):
         self, every_n_steps: int | None, on: Literal["train", "validation"], validation_batches: int | None
     ) -> None:
         check_choice("on", on, ("train", "validation"))
-        for name, value, needs in (
-            ("every_n_steps", every_n_steps, "train"),
-            ("validation_batches", validation_batches, "validation"),
-        ):
-            if value is not None and check_count(name, value) and on != needs:
-                raise ValueError(f"{name} applies to on={needs!r}. For both, add a second monitor.")
-        self.every_n_steps = int(every_n_steps or self.default_interval)
-        self.on, self.validation_batches = on, validation_batches
+        self.on = on
+        self.every_n_steps = self._checked("every_n_steps", every_n_steps, "train") or self.default_interval
+        self.validation_batches = self._checked("validation_batches", validation_batches, "validation")
         self.history = History()
-        self._step: int | None = None  # of the training batch being measured
+        self._step: int | None = None
+        """The step of the training batch that is being measured, if one is."""
         self._interval_done: int | None = None
+        """The number of the last interval that was measured."""
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        """This batch, which is about to run, is part of the next measurement."""
+        """Is called before each batch that is to be part of the next measurement."""
         raise NotImplementedError
 
     def end_batch(self, trainer: Trainer) -> None:
-        """Follows each `start_batch`, and may also come without one."""
+        """Is called after each such batch, and also after some that had no `start_batch`."""
 
     def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
-        """Uses up the batches so far. All ranks call this together, whatever each has seen."""
+        """Returns the values for the batches since the last call. All ranks call this, whatever each saw."""
         raise NotImplementedError
 
     def total_suffix(self, trainer: Trainer) -> str:
-        """Tells this monitor's logged totals from those of another of its kind."""
+        """An ending for the names of logged totals, to tell them from those of another such monitor."""
         return ""
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__name__}[{self.on}]"  # Lightning reads this at every hook
+        return f"{type(self).__name__}[{self.on}]"  # Lightning reads this at every hook, so it is kept cheap.
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -75,7 +72,7 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         steps = self.history.steps
-        if steps and steps[-1] > trainer.global_step:  # a new run
+        if steps and steps[-1] > trainer.global_step:  # The monitor is being reused for a new run.
             self.history, steps = History(), []
         self._step = None
         self._interval_done = steps[-1] // self.every_n_steps if steps and trainer.global_step else None
@@ -117,8 +114,14 @@ class Monitor(Callback):
         if self.on == "validation" and not trainer.sanity_checking:
             self._publish(trainer, trainer.global_step, self.measure(trainer, pl_module))
 
+    def _checked(self, name: str, count: int | None, applies_to: str) -> int | None:
+        count = None if count is None else check_count(name, count)
+        if count is not None and self.on != applies_to:
+            raise ValueError(f"{name} applies to on={applies_to!r}. For both, add a second monitor.")
+        return count
+
     def _is_due(self, step: int) -> bool:
-        # Not `step % n`: with several optimizers, a batch takes several steps.
+        # With several optimizers a batch takes several steps, so `step % n == 0` might never hold.
         return step // self.every_n_steps != self._interval_done
 
     def _publish(self, trainer: Trainer, step: int, measurement: Measurement) -> None:
@@ -132,7 +135,7 @@ class Monitor(Callback):
 
     def _record(self, step: int, measurement: Measurement, suffix: str = "") -> tuple[Logs, Logs]:
         """Adds to the history. Returns the totals and the layers' values, by the names to log them under."""
-        # A new Trainer's `validate` is at step 0, and is no part of the run before it.
+        # `validate` on a new Trainer reports step 0. That is logged, but is no part of the run's history.
         if not self.history.steps or step >= self.history.steps[-1]:
             self.history.append(step, measurement)
         group = self.group if self.on == "train" else f"val_{self.group}"

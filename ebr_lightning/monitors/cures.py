@@ -28,8 +28,9 @@ PENALTY = Cure(
 
 
 def restart(layers: Sequence[LayerHealth], start: int) -> Cure:
-    """New weights from `start` on. Earlier layers may be a pretrained backbone, and are left alone."""
-    start = 0 if start == 1 else start  # A drift shows only from the second layer on.
+    """Advises new weights from layer `start` on. Earlier layers are kept, as they may be pretrained."""
+    # A drift is measured against the first layer, so one that shows in the second may stem from the first.
+    start = 0 if start == 1 else start
     names = [layer.name for layer in layers[start:]]
     listed = repr(names)
     if len(names) > _MAX_LISTED:

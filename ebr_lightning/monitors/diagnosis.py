@@ -20,13 +20,13 @@ HEADINGS = SHARES | {"evidence": "evidence", "scale": "scale", "effective_rank":
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Prints as a table, followed by the findings.
+    """The result of `diagnose`, or of a `HealthMonitor`'s measurement. It prints as a table and findings.
 
     Args:
-        layers: In the order that they ran.
-        threshold_fraction: The evidence that `under_threshold` is judged by.
-        unseen: The modules that could not be watched, each with the reason.
-        loss: Of the measured training batch, if a monitor was given it.
+        layers: The hidden layers, in the order that they ran.
+        threshold_fraction: The evidence, as a share of the rows, that `under_threshold` is judged by.
+        unseen: The names of the layers that could not be measured, each with the reason.
+        loss: The loss of the measured training batch, if a monitor saw it.
     """
 
     layers: list[LayerHealth]
@@ -36,7 +36,7 @@ class Diagnosis:
 
     def total(self, quantity: str) -> float | None:
         """The mean over all neurons that `quantity`, a field of `LayerHealth`, applies to."""
-        layers = self._having(quantity)
+        layers = [layer for layer in self.layers if getattr(layer, quantity) is not None]
         neurons = sum(layer.neurons for layer in layers)
         return sum(getattr(layer, quantity) * layer.neurons for layer in layers) / neurons if layers else None
 
@@ -70,6 +70,7 @@ class Diagnosis:
         return "\n".join([*lines, "", *map(_printable, [*self.omissions(), *advice])])
 
     def omissions(self, names: Iterable[str] | None = None) -> list[str]:
+        """A sentence for each of `names` that says why it was not measured. By default, for all `unseen`."""
         return [f"Not measured: {name}, as {self.unseen[name]}." for name in names or self.unseen]
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,11 +80,9 @@ class Diagnosis:
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
         return cls(**{**state, "layers": [LayerHealth(*layer) for layer in state["layers"]]})
 
-    def _having(self, quantity: str) -> list[LayerHealth]:
-        return [layer for layer in self.layers if getattr(layer, quantity) is not None]
-
 
 def shown(quantity: str, value: float | None) -> str:
+    """A value as the table and the report print it."""
     if value is None:
         return "-"
     if math.isnan(value):
@@ -92,5 +91,5 @@ def shown(quantity: str, value: float | None) -> str:
 
 
 def _printable(text: str) -> str:
-    """A name must not break a line, or send the terminal an escape sequence."""
+    """Escapes control characters, so that a layer's name cannot break a line or steer the terminal."""
     return text if text.isprintable() else repr(text)[1:-1]

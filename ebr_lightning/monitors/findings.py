@@ -26,18 +26,24 @@ _BLOCKED = 0.95
 
 
 class Finding(NamedTuple):
-    """One fault. Those that merely follow from it in later layers are not listed."""
+    """One fault of a model, and what to do about it. Its consequences in later layers are not listed."""
 
     fault: Fault
+    """The kind of fault, such as "dead" or "exploding"."""
     layers: tuple[str, ...]
-    """Those that it affects, from the one where it starts."""
+    """The names of the layers that it affects, from the one where it starts."""
     summary: str
+    """What was seen, in a sentence."""
     cause: str
+    """What most likely brought it about."""
     change: str
+    """What to do, in words."""
     code: str | None
-    """The change in Python, with `model`, its inputs `x`, the Trainer's `callbacks` and `diagnosis`."""
+    """The change as Python, if it has that form. It uses `model`, its inputs `x`, the Trainer's `callbacks`
+    and `diagnosis`."""
 
     def lines(self) -> list[str]:
+        """The finding as `diagnose` prints it."""
         code = [f"      {line}" for line in (self.code or "").splitlines()]
         return [self.summary, f"  Likely cause: {self.cause}", f"  Change: {self.change}", *code]
 
@@ -59,8 +65,11 @@ class _Columns:
 
 
 class _Suspect(NamedTuple):
+    """What one rule found. It becomes a `Finding` unless an earlier fault explains it."""
+
     fault: Fault
     places: np.ndarray
+    """The indices of the affected layers, in order."""
     summary: str
     cause: str
     cure: Cure
@@ -69,6 +78,7 @@ class _Suspect(NamedTuple):
 def findings_in(layers: Sequence[LayerHealth]) -> list[Finding]:
     columns = _Columns(layers)
     suspects = [suspect for rule in _RULES for suspect in rule(columns)] if layers else []
+    # A fault explains all that goes wrong up to the layer after the last one that it affects.
     findings, explained_to = [], -1
     # The sort is stable, so of two faults that start at one layer, the earlier rule gives the cause.
     for fault, places, summary, cause, cure in sorted(suspects, key=lambda suspect: suspect.places[0]):
@@ -79,13 +89,16 @@ def findings_in(layers: Sequence[LayerHealth]) -> list[Finding]:
 
 
 def _where(c: _Columns, is_affected: np.ndarray) -> Iterator[tuple[np.ndarray, LayerHealth]]:
-    """The affected places and the first of their layers, unless there are none."""
+    """Yields the affected indices and the first such layer once, or nothing if no layer is affected."""
     if is_affected.any():
         yield c.index[is_affected], c.layers[int(is_affected.argmax())]
 
 
 def _with_lead_up(c: _Columns, is_affected: np.ndarray, is_leading: np.ndarray) -> np.ndarray:
-    """Adds the unbroken run of leading layers before the first affected one, where a drift begins."""
+    """Also marks the layers just before the first affected one, back to where `is_leading` last failed.
+
+    A signal drifts for several layers before it passes a limit, and the fault lies where the drift began.
+    """
     first = is_affected.argmax()
     start = max(c.index[:first][~is_leading[:first]], default=-1) + 1
     return is_affected | ((c.index >= start) & (c.index < first))
@@ -97,7 +110,7 @@ def _nan(c: _Columns) -> Iterator[_Suspect]:
         if first.gain == math.inf:
             cause = "Its weights hold NaN or infinity, as after a step that diverged."
             yield _Suspect("nan", places, summary, cause, cures.ROLL_BACK)
-        elif places[0] == 0 and first.gain is not None:
+        elif first.reads_data and first.gain is not None:
             yield _Suspect("nan", places, summary, "Its inputs hold NaN or infinity.", cures.FILL_IN)
         else:
             cause = "The data or the weights before it hold NaN, or an operation there has left its domain."
@@ -105,8 +118,8 @@ def _nan(c: _Columns) -> Iterator[_Suspect]:
 
 
 def _unscaled_inputs(c: _Columns) -> Iterator[_Suspect]:
-    """The first layer's weights are of a usual size, so the size of what they compute is due to the data."""
-    if not 0.05 < c.gain[0] < 3:
+    """If the first layer's weights are of a usual size, an odd size of their output is due to the data."""
+    if not (c.layers[0].reads_data and 0.05 < c.gain[0] < 3):
         return
     size, spread = (c.magnitude[0] - np.nan_to_num(c.bias[0])) / c.gain[0], c.scale[0] / c.gain[0]
     name, is_large = c.layers[0].name, size > 15
@@ -128,7 +141,8 @@ def _duplicate(c: _Columns) -> Iterator[_Suspect]:
 
 
 def _exploding(c: _Columns) -> Iterator[_Suspect]:
-    # Large weights behind a normalisation, as T5 has, give large values that do not compound.
+    # Large weights on normalised inputs, as in T5, give large values that do not grow with depth. So a
+    # layer counts only if its values exceed what its own weights explain.
     is_huge = c.magnitude > np.maximum(50, 6 * np.nan_to_num(c.gain, nan=50, posinf=0))
     for places, first in _where(c, _with_lead_up(c, is_huge, c.magnitude > 5)):
         peak, cure = places[c.magnitude[places].argmax()], cures.restart(c.layers, places[0])
@@ -149,8 +163,8 @@ def _exploding(c: _Columns) -> Iterator[_Suspect]:
 
 def _dead(c: _Columns) -> Iterator[_Suspect]:
     silent = np.fmax(c.silent, np.where(c.dormant >= 0.9, c.dormant, c.dead))
-    # A neuron that has not fired yet may only be rare, above all in a wide layer. So the others must have
-    # fired often enough to show that there was data to fire on.
+    # A neuron that has not fired yet may just fire rarely, above all in a wide layer. So a layer is judged
+    # only if its other neurons have fired often, on average.
     is_sparse = c.firing * c.rows < np.where(c.neurons >= 512, 50, 8) * (1 - silent)
     silent = np.where(is_sparse | ~c.has_rows | (c.magnitude == 0), 0, silent)
     limit = 0.5 if c.overall(silent) > 0.6 else 0.8
@@ -190,8 +204,10 @@ def _vanishing(c: _Columns) -> Iterator[_Suspect]:
 
 
 def _low_rank(c: _Columns) -> Iterator[_Suspect]:
+    # A layer is offered the rank of the one before it, and the first one the number of its inputs.
     rank, offered = c.effective_rank, np.append(c.inputs[0], c.effective_rank[:-1])
-    # Training narrows the last layers down to the few directions that the task needs, but does so gradually.
+    # Training gradually narrows the last layers to the few directions that the task needs. So only an abrupt
+    # or a total collapse counts, and never one in the last layer.
     is_abrupt = (rank < 4) & (offered > 5 * rank) & (c.scale > c.magnitude / 4)
     best = np.fmax.accumulate(np.append(np.nan, rank[:-1]))
     is_total = (rank < 1.5) & (best > 5 * rank)
@@ -215,6 +231,7 @@ def _offset_cause(layer: LayerHealth) -> str:
     return "Training has pushed its hyperplanes off the data, as a high learning rate or shifting data does."
 
 
+# Causes come before their symptoms: see `findings_in`.
 _RULES = [
     _nan,
     _unscaled_inputs,

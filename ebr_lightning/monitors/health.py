@@ -9,7 +9,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_number
 from ebr_lightning._core.isolation import uncompiled, unwrapped
 from ebr_lightning._core.patching import Patch, patched
 from ebr_lightning.monitors.base import Logs, Monitor
@@ -24,16 +23,21 @@ from ebr_lightning.tracing.plan import NOT_LAYERS
 class HealthMonitor(Monitor):
     """Logs the health of every hidden layer, from the forward passes that the module runs anyway.
 
-    `history` holds the run so far, and `diagnosis` the latest measurement. Outside Lightning, call
-    `watching` and `step`.
+    Totals are logged as "health/dead" and layers as "health_dead/<layer>", and likewise for `one_sided`,
+    `dormant`, `saturated`, `under_threshold`, `evidence`, `scale` and `effective_rank`, which `LayerHealth`
+    defines. The attribute `history` is the `History` of the run, and `diagnosis` the latest `Diagnosis`.
+    Both are saved in checkpoints. Outside Lightning, call `watching` and `step`.
 
     Args:
         every_n_steps: The interval in optimizer steps, starting with the first batch. By default 500.
-        on: "train", or "validation" to pool the batches of each validation in place of that.
+        on: "train" measures one training batch at each interval. "validation" pools the batches of each
+            validation instead, and logs under "val_health".
         validation_batches: How many batches of each validation loader to use. By default all.
-        layers: Which layers to watch, as for `EBRCallback`.
-        mask: Maps a batch to the rows that count, as for `EBRCallback`.
-        threshold_fraction: The evidence, as a share of the rows, that "under_threshold" is judged by.
+        layers: Which layers to watch: names, globs, module types or a function of `(name, module)`, as for
+            `EBRCallback`. By default every hidden activation.
+        mask: Maps a batch to a tensor that is nonzero at the rows that count, or to a dict of such tensors by
+            layer. The default takes the batch's `attention_mask`, if it has one.
+        threshold_fraction: A neuron is "under_threshold" if its evidence is less than this share of the rows.
         sync_ranks: Whether to pool the ranks of a distributed run, all of which must then have this monitor.
 
     Example:
@@ -64,18 +68,22 @@ class HealthMonitor(Monitor):
         sync_ranks: bool = True,
     ) -> None:
         super().__init__(every_n_steps, on, validation_batches)
-        self.layers, self.mask, self.sync_ranks = layers, mask, bool(sync_ranks)
-        self.threshold_fraction = check_number("threshold_fraction", threshold_fraction)
-        # This checks the options that the penalty has too.
-        Options(layers=layers, mask=mask, threshold_fraction=threshold_fraction, sync_ranks=sync_ranks)
+        self._options = Options(
+            layers=layers, mask=mask, threshold_fraction=threshold_fraction, sync_ranks=sync_ranks
+        )
         self.diagnosis: Diagnosis | None = None
         self._probe: Probe | None = None
         self._patches: list[Patch] = []
-        self._loss: Tensor | float | None = None
-        self._steps_taken = 0  # in a plain loop
+        self._loss: Tensor | None = None
+        self._steps_taken = 0  # Only a plain loop counts these. A Trainer has its `global_step`.
 
     def watching(self, model: nn.Module, batch: Any = None) -> contextlib.AbstractContextManager[None]:
-        """In a plain loop: a context for the forward and backward passes of a step. `batch` is for `mask`."""
+        """In a plain loop: a context to put around the forward and backward passes of every step.
+
+        Args:
+            model: The model that runs inside. It must be the same one at every step.
+            batch: What the `mask` option is called with.
+        """
         if self.on != "train":
             raise ValueError("on='validation' needs a Trainer. In a plain loop, call diagnose on that data.")
         if not self._is_due(self._steps_taken):
@@ -83,18 +91,24 @@ class HealthMonitor(Monitor):
         return self._probe_for(unwrapped(model)).watching(batch)
 
     def step(self, loss: Tensor | float | None = None) -> Logs:
-        """In a plain loop: ends a step. Returns the values to log, which is nothing on most steps."""
+        """In a plain loop: ends a step. Returns the values to log by name, which is nothing on most steps.
+
+        Args:
+            loss: The step's loss, to be logged as "health/loss" and drawn in the report.
+        """
+        if isinstance(loss, Tensor) and loss.numel() != 1:
+            raise ValueError(f"loss must be one number, but has shape {tuple(loss.shape)}. Pass its mean.")
         step, self._steps_taken = self._steps_taken, self._steps_taken + 1
         if self._probe is None or not self._is_due(step):
             return {}
-        self._loss = loss.detach() if isinstance(loss, Tensor) else loss
-        if not (measurement := self._measure(self._probe)):
+        if not (measurement := self._measure(self._probe, loss)):
             return {}
         self._interval_done = step // self.every_n_steps
         totals, layers = self._record(step, measurement)
         return totals | layers
 
     def state_dict(self) -> dict[str, Any]:
+        """The history, the diagnosis and the count of steps. `write_report` reads a file that holds this."""
         diagnosis = self.diagnosis and self.diagnosis.state_dict()
         return super().state_dict() | {"diagnosis": diagnosis, "steps_taken": self._steps_taken}
 
@@ -104,20 +118,21 @@ class HealthMonitor(Monitor):
         self._steps_taken = state_dict.get("steps_taken", 0)
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        self.end_batch(trainer)  # the module may have skipped the last batch
-        probe, strategy = self._probe_for(pl_module), trainer.strategy
-        # Hooks would also take in the optimizer, and the forward passes of other callbacks.
+        self.end_batch(trainer)  # If the module skipped the last batch, its patches are still on.
+        strategy, watching = trainer.strategy, functools.partial(self._probe_for(pl_module).watching, batch)
+        # The step itself is wrapped, because between two hooks the optimizer and other callbacks run too.
         step = "training_step" if self.on == "train" else "validation_step"
-        self._patches = [_running_inside(strategy, step, functools.partial(probe.watching, batch))]
+        self._patches = [_running_inside(strategy, step, watching)]
+        # Only the module's own step returns the loss before any penalty and the division for accumulation.
+        # It is wrapped only while the strategy runs it, as Lightning first inspects its signature.
         noting_loss = patched(pl_module, step, self._noting_loss)
         if self.on == "train":
-            # A checkpoint must recompute its block as eagerly as it first ran.
-            self._patches.append(_running_inside(strategy, "backward", uncompiled))
-            # Only here is the loss the module's own, before any penalty and the division for accumulation.
             self._patches.append(_running_inside(strategy, step, lambda: noting_loss))
+            # The forward pass runs uncompiled, so checkpointing must recompute it uncompiled too.
+            self._patches.append(_running_inside(strategy, "backward", uncompiled))
         for patch in self._patches:
             patch.install()
-        self._patches.append(noting_loss)  # to be removed again, in case Ctrl-C cuts that short
+        self._patches.append(noting_loss)  # If Ctrl-C interrupts its removal, `end_batch` finishes that.
 
     def end_batch(self, trainer: Trainer) -> None:
         for patch in self._patches:
@@ -125,10 +140,11 @@ class HealthMonitor(Monitor):
         self._patches = []
 
     def measure(self, trainer: Trainer, pl_module: LightningModule) -> Measurement:
-        return self._measure(self._probe_for(pl_module))
-
-    def _measure(self, probe: Probe) -> Measurement:
         loss, self._loss = self._loss, None
+        return self._measure(self._probe_for(pl_module), loss)
+
+    def _measure(self, probe: Probe, loss: Tensor | float | None) -> Measurement:
+        loss = loss.detach() if isinstance(loss, Tensor) else loss
         diagnosis = probe.diagnosis(None if loss is None else float(loss))
         if diagnosis is None or not diagnosis.layers:
             return {}
@@ -158,7 +174,7 @@ class HealthMonitor(Monitor):
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         self.end_batch(trainer)
         if self._probe is not None:
-            self._probe.tracer.detach()  # in case Ctrl-C cut that short
+            self._probe.tracer.detach()  # Ctrl-C may have interrupted the probe as it detached.
         self._probe = None
 
     def on_exception(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
@@ -168,9 +184,9 @@ class HealthMonitor(Monitor):
         return vars(self) | {"_probe": None, "_patches": []}
 
     def _probe_for(self, model: nn.Module) -> Probe:
-        # Built at first use: after configure_model, and after the strategy has wrapped the layers.
+        # It is built at first use, when `configure_model` has run and the strategy has wrapped the layers.
         if self._probe is None:
-            self._probe = Probe(model, self.layers, self.mask, self.threshold_fraction, self.sync_ranks)
+            self._probe = Probe(model, self._options)
         elif self._probe.model is not model:
             raise ValueError("This HealthMonitor is watching another model. Use one for each.")
         return self._probe

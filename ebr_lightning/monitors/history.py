@@ -17,16 +17,28 @@ Measurement = Mapping[str, Mapping[str, float]]
 
 
 class History:
-    """Keeps at most `MAX_POINTS` measurements: the newest, and others spread evenly from the first on."""
+    """A monitor's measurements over a run. The attribute `steps` lists the optimizer steps that are kept.
+
+    It keeps at most 256: the newest, and others spread evenly from the first on. A `quantity` is one of the
+    names that the monitor logs, such as "dead" or "trace".
+
+    Example:
+        >>> history = History()
+        >>> history.append(0, {"dead": {"": 0.25, "encoder.0": 0.5}})
+        >>> history.steps, history.series("dead"), history.series("dead", "encoder.0")
+        ([0], tensor([0.2500]), tensor([0.5000]))
+    """
 
     def __init__(self) -> None:
         self.steps: list[int] = []
         self._columns: dict[tuple[str, str], int] = {}
         self._rows: list[Tensor] = []
+        # Of the `_count` measurements so far, every `_stride`-th is kept.
         self._stride = 1
         self._count = 0
 
     def append(self, step: int, measurement: Measurement) -> None:
+        """Adds values by quantity and layer, with "" for the whole model. A repeated step is replaced."""
         values = {
             self._columns.setdefault((quantity, layer), len(self._columns)): value
             for quantity, by_layer in measurement.items()
@@ -36,7 +48,7 @@ class History:
         if self.steps and step == self.steps[-1]:
             self._count -= 1
             del self.steps[-1], self._rows[-1]
-        elif (self._count - 1) % self._stride:  # the last was kept only for being the newest
+        elif (self._count - 1) % self._stride:  # The last one was kept only because it was the newest.
             del self.steps[-1], self._rows[-1]
         if len(self.steps) >= MAX_POINTS:
             self.steps, self._rows, self._stride = self.steps[::2], self._rows[::2], 2 * self._stride
@@ -45,15 +57,18 @@ class History:
         self._count += 1
 
     def layers(self, quantity: str) -> list[str]:
-        """Those for which `quantity` was ever measured."""
+        """The names of the layers for which `quantity` was ever measured."""
         return [layer for each, layer in self._columns if each == quantity and layer != TOTAL]
 
     def series(self, quantity: str, layer: str = TOTAL) -> Tensor:
         """A value for each of `steps`, by default the whole model's. NaN where the layer did not run."""
+        if (quantity, layer) not in self._columns:
+            known = self.layers(quantity) if quantity in self else sorted({each for each, _ in self._columns})
+            raise KeyError(f"{quantity!r} was not measured for {layer or 'the model'!r}. There are {known}.")
         return self._table()[:, self._columns[quantity, layer]]
 
     def by_layer(self, quantity: str) -> Tensor:
-        """[layers, steps], in the order of `layers(quantity)`."""
+        """Every layer's `series`, as a [layers, steps] tensor in the order of `layers(quantity)`."""
         return self._table().T[[self._columns[quantity, layer] for layer in self.layers(quantity)]]
 
     def __contains__(self, quantity: str) -> bool:
@@ -77,6 +92,7 @@ class History:
         return history
 
     def _table(self) -> Tensor:
+        """[steps, columns]. A row from before some column was first measured is padded with NaN."""
         table = torch.full((len(self._rows), len(self._columns)), math.nan, dtype=torch.float32, device="cpu")
         for line, row in zip(table, self._rows, strict=True):
             line[: len(row)] = row

@@ -4,23 +4,34 @@ from typing import NamedTuple
 
 
 class LayerHealth(NamedTuple):
-    """Means over a layer's neurons. None where a quantity does not apply, as saturation to a ReLU.
+    """One layer of a `Diagnosis`. A quantity is None where it does not apply, as saturation to a ReLU.
 
-    From `scale` to `firing` they come from a sample of the rows. Format version 1 ends at the quantiles.
+    The fields from `scale` to `firing` come from a sample of 256 rows, and those before them from all rows.
     """
 
+    # Checkpoints store these fields by position, so a new one goes last and needs a default.
     name: str
+    """That of the last module with weights before the activation."""
     activation: str
+    """Such as "relu"."""
     neurons: int
+    """The layer's width, or a convolution's channels."""
     rows: int
+    """How many were measured. A row is one sample, or one sample at one position."""
     one_sided: float | None
+    """The share of neurons whose pre-activation never changed sign."""
     dead: float
+    """The share of neurons whose output was always zero."""
     dormant: float
+    """The share of neurons whose mean absolute output is at most 0.025 times the layer's."""
     saturated: float | None
+    """The share of a bounded activation's outputs that lie beyond 0.9, once scaled to [-1, 1]."""
     under_threshold: float
+    """The share of neurons whose evidence is less than `threshold_fraction`."""
     evidence: float
+    """A neuron's evidence on its weaker side as a share of the rows, on average over the neurons."""
     evidence_quantiles: tuple[float, float, float]
-    """At 10%, 50% and 90% of the neurons."""
+    """The 10%, 50% and 90% quantiles of that evidence over the neurons."""
     silent: float | None = None
     """The share of neurons whose output was never positive. Unlike `dead`, this suits GELU and its like."""
     can_center: bool = False
@@ -30,7 +41,7 @@ class LayerHealth(NamedTuple):
     magnitude: float | None = None
     """The root mean square of the pre-activations, which also counts their offset."""
     effective_rank: float | None = None
-    """Of the outputs."""
+    """How many directions the outputs span, as `EffectiveRank` measures it."""
     duplicate: float | None = None
     """The share of neurons whose pre-activation is a copy of another's, but for its bias."""
     firing: float | None = None
@@ -41,3 +52,5 @@ class LayerHealth(NamedTuple):
     """The root mean square length of a neuron's weight vector: 0.58 by PyTorch's default, 1.41 by He's."""
     bias: float | None = None
     """The root mean square of the biases."""
+    reads_data: bool = False
+    """Whether no other activation and no embedding lies between the batch and this layer."""

@@ -1,7 +1,7 @@
 """Measures the health of a model's hidden layers while someone else runs it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,38 +10,39 @@ from torch import Tensor, nn
 from ebr_kernels import neuron_statistics
 from ebr_lightning._core.isolation import uncompiled
 from ebr_lightning._core.private import DisableTorchFunction, without_dispatch_modes
+from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.metrics import neurons
 from ebr_lightning.monitors.diagnosis import Diagnosis
-from ebr_lightning.monitors.sample import sample_of
-from ebr_lightning.monitors.totals import Seen, Totals
-from ebr_lightning.tracing import Layers, Listener, Masks, Site, Tap, Tracer, Verdict, Watcher
+from ebr_lightning.monitors.sample import Seen, sampled_rows, variance_between_samples
+from ebr_lightning.monitors.totals import Totals
+from ebr_lightning.options import THRESHOLD_FRACTION, Options
+from ebr_lightning.tracing import Listener, Plan, Site, Tap, Tracer, Verdict, Watcher
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, GATE, OUTPUT
 from ebr_lightning.tracing.masks import UNMASKED, mask_for, mask_obstacles, mask_of, rows_of
 from ebr_lightning.tracing.plan import NOT_LAYERS
+from ebr_lightning.tracing.tape import Weights
 from ebr_lightning.tracing.watcher import Activate
 
 
 class Probe(Listener):
-    """Sums statistics of each hidden activation's input and output. The options are `HealthMonitor`'s."""
+    """Sums statistics of each hidden activation's input and output.
+
+    Of `options` it reads `layers`, `mask`, `threshold_fraction` and `sync_ranks`.
+    """
 
     sees_no_grad = True
 
-    def __init__(
-        self,
-        model: nn.Module,
-        layers: Layers | None,
-        mask: Callable[[Any], Masks] | None,
-        threshold_fraction: float,
-        sync_ranks: bool,
-    ) -> None:
-        self.model, self._threshold_fraction = model, threshold_fraction
-        self.tracer = Tracer(model, self, layers, mask=mask)
-        self._unseen = dict(self.tracer.unreachable)
-        self._totals = Totals(threshold_fraction, sync_ranks)
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.model, self._options = model, options
+        self.tracer = Tracer(model, self, options.layers, mask=options.mask)
+        self._totals = Totals()
+        self._wants_rows = True
+        """Whether this pass is sampled. That is settled beforehand, so that its layers are treated alike."""
 
     @contextlib.contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
         """Adds the forward passes inside to the sums."""
+        self._wants_rows = self._totals.wants_rows
         try:
             self.tracer.set_batch(batch)
             # One eager batch now and then costs far less than compiling the model a second time.
@@ -53,41 +54,34 @@ class Probe(Listener):
 
     def diagnosis(self, loss: float | None = None) -> Diagnosis | None:
         """Uses up the sums. None if the model did not run. With `sync_ranks`, every rank must call this."""
-        if loss is not None:
-            self._totals.add_mean("loss", [loss])
-        layers, means = self._totals.take()
-        if "layers" not in means:
-            return None
-        loss = means["loss"][0] if "loss" in means else None
-        diagnosis = Diagnosis(layers, self._threshold_fraction, dict(self._unseen), loss)
-        if not means["layers"][0]:
-            advice = (
-                "Found no hidden activation to measure. Name an output activation exactly in `layers` to "
-                "include it, or declare a custom one with register_activation."
-            )
-            raise RuntimeError("\n".join([advice, *diagnosis.omissions()]))
-        return diagnosis
+        totals, self._totals = self._totals, Totals()
+        threshold_fraction = self._options.threshold_fraction or THRESHOLD_FRACTION
+        return totals.diagnosis(threshold_fraction, loss, self._options.sync_ranks and is_distributed())
 
     def activation(
         self, watcher: Watcher, site: Site, source: Tap | None, z: Tensor, activate: Activate
     ) -> tuple[Any, Any]:
-        """Keeps the statistics of `z` and of the output or, if the mask is not known yet, copies of both."""
+        """Keeps what is `Seen` of `z` and of the output, or else the reason why that cannot be done."""
         if not (source is None or source.selected or site.host.selected) or not z.numel():
             return activate(z), None
+        # Where layers with masks of their own meet, only the plan can tell whose mask applies. Both tensors
+        # are then kept whole until the pass is over.
         must_wait = source is None and self.tracer.masks_differ
         mask = mask_for(source, site)
         before = z.detach().clone() if must_wait else self._see(site, z, mask, is_input=True)
         y = output = activate(z)
-        if site.kind.name == "topk":
+        if site.kind.name == "topk":  # It returns only the winners. The other neurons' output is zero.
             y = torch.zeros_like(z).scatter(site.axes[0], output[1], output[0].detach())  # type: ignore[arg-type]
         if not isinstance(y, Tensor) or y.shape != z.shape:
             return output, "its output has another shape than its input"
         after = y.detach().clone() if must_wait else self._see(site, y, mask, is_input=False)
-        return output, (must_wait, before, after)
+        return output, (before, after)
 
     def _add_layers(self) -> None:
-        plan, tape = self.tracer.plan(), self.tracer.watcher.tape
-        self._unseen |= plan.unseen
+        """After a pass, the plan tells which of its activations were layers."""
+        plan, tape, totals = self.tracer.plan(), self.tracer.watcher.tape, self._totals
+        totals.has_run |= bool(plan.sources or tape.calls)
+        totals.unseen |= {**self.tracer.unreachable, **plan.unseen}
         calls = []
         for call in tape.calls:
             verdict = plan.verdicts.get(call.index)
@@ -96,37 +90,51 @@ class Probe(Listener):
             # The whole model may be frozen, so a frozen network counts as further weights here.
             if verdict.reason not in (None, FEEDS_FROZEN):
                 if _is_worth_naming(verdict):
-                    self._unseen[verdict.name] = verdict.reason
+                    totals.unseen[verdict.name] = verdict.reason
             elif isinstance(call.kept, str):
-                self._unseen[verdict.name] = call.kept
+                totals.unseen[verdict.name] = call.kept
             elif call.kept is not None:
                 calls.append((verdict, call))
-        seen = []
-        obstacles = mask_obstacles(calls)
-        for (verdict, call), obstacle in zip(calls, obstacles, strict=True):
-            site, (must_wait, before, after) = verdict.site, call.kept
+        reading_data = _activations_that_read_data(plan)
+        for (verdict, call), obstacle in zip(calls, mask_obstacles(calls), strict=True):
             if obstacle not in (None, UNMASKED):
-                self._unseen[verdict.name] = obstacle
+                totals.unseen[verdict.name] = obstacle
                 continue
-            if must_wait:
-                mask = mask_of(verdict, call)
+            before, after = call.kept
+            if isinstance(before, Tensor):
+                site, mask = verdict.site, mask_of(verdict, call)
                 before, after = self._see(site, before, mask, True), self._see(site, after, mask, False)
-            seen.append((verdict, before, after))
-        self._totals.add_layers(seen)
-        if plan.sources or tape.calls:
-            self._totals.add_mean("layers", [len(seen)])
+            totals.add(verdict, before, after, call.index in reading_data)
 
     def _see(self, site: Site, x: Tensor, mask: Tensor | None, is_input: bool) -> Seen:
-        # A bounded activation's evidence is its output, scaled to [-1, 1].
+        # A bounded activation's evidence is its output scaled to [-1, 1], so saturation shows in that too.
         squash = site.kind.squash if is_input else neurons.IDENTITY
         limit = neurons.SATURATION_THRESHOLD if is_input and site.kind.bounded else None
         # Selective checkpointing would store these results, and replay them in place of the model's own.
         with DisableTorchFunction(), without_dispatch_modes():
             x, neuron_dim, rows = rows_of(x.detach(), site.axes, mask)  # type: ignore[arg-type]
-            sample = sample_of(x, neuron_dim, rows, is_input) if self._totals.wants_rows else None
-            return Seen(neuron_statistics(x, neuron_dim, squash, limit, rows), sample)
+            sums = neuron_statistics(x, neuron_dim, squash, limit, rows)
+            if not self._wants_rows:
+                return Seen(sums)
+            is_comparable = is_input and rows is None  # A mask leaves samples with different positions.
+            variance = variance_between_samples(x.movedim(neuron_dim, -1)) if is_comparable else None
+            return Seen(sums, sampled_rows(x, neuron_dim, rows), variance)
+
+
+def _activations_that_read_data(plan: Plan) -> set[int]:
+    """The entries of those that have no other activation and no embedding between them and the batch."""
+    found: set[int] = set()
+    is_derived: list[bool] = []
+    for at, (step, parents) in enumerate(plan.entries):
+        has_derived_input = any(is_derived[parent] for parent in parents)
+        if isinstance(step, Site) and not has_derived_input:
+            found.add(at)
+        module = step.owner.module if isinstance(step, Weights) and step.owner else None
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        is_derived.append(has_derived_input or isinstance(step, Site) or is_embedding)
+    return found
 
 
 def _is_worth_naming(verdict: Verdict) -> bool:
-    """No one takes a model's last output for a hidden layer, but another head or a gate may pass for one."""
+    """Whether a user may expect it among the layers: a gate or an early head, but never the last output."""
     return verdict.reason not in NOT_LAYERS or (verdict.reason in (OUTPUT, GATE) and verdict.precedes_weights)

@@ -1,4 +1,4 @@
-"""What sums over neurons cannot tell of a layer, from a bounded sample of its rows."""
+"""What a `Probe` keeps of a tensor: sums over all its rows, and a sample for what sums cannot tell."""
 
 import functools
 import math
@@ -10,46 +10,66 @@ from torch import Tensor
 from ebr_lightning.metrics.neurons import effective_rank
 
 SAMPLE_ROWS = 256
-SAMPLED = ("scale", "magnitude", "effective_rank", "duplicate", "firing")
 
+# The variance between samples is estimated from at most this many, as each has many positions.
+_COMPARED_SAMPLES = 4
 # Neurons are copies if they differ by less than this share of their own variation.
 _ALIKE = 1e-4
 
 
-class Sample(NamedTuple):
-    """Some rows of a tensor, as [rows, neurons]."""
+class Seen(NamedTuple):
+    """One call's pre-activations, or its outputs."""
 
-    rows: Tensor
-    variance: Tensor | None
-    """Between samples at the same position, if it has positions."""
-
-
-def sample_of(x: Tensor, neuron_dim: int, mask: Tensor | None, with_variance: bool) -> Sample:
-    """Copies rows that are spread evenly over the batch."""
-    x, variance = x.movedim(neuron_dim, -1), None
-    # A convolution's padding makes positions differ even where no trace of the input is left.
-    if with_variance and x.ndim > 2 and mask is None and len(x) > 1:
-        few = x[:: math.ceil(len(x) / 4)].to(torch.promote_types(x.dtype, torch.float32))
-        variance = few.diff(dim=0).square().mean() / 2
-    rows = x.flatten(0, -2) if mask is None else x[mask]
-    picks = torch.linspace(
-        0, len(rows) - 1, min(len(rows), SAMPLE_ROWS), dtype=torch.float64, device=x.device
-    )
-    return Sample(rows.index_select(0, picks.long()), variance)
+    sums: Tensor
+    """Their `neuron_statistics`."""
+    rows: Tensor | None = None
+    """A sample, as [rows, neurons]. None once every layer's sample is full."""
+    variance: Tensor | None = None
+    """See `variance_between_samples`."""
 
 
-def describe(samples: list[tuple[Sample, Sample]]) -> list[float]:
-    """The `SAMPLED` fields of `LayerHealth`, from samples of a layer's pre-activations and outputs."""
-    z, y = (torch.cat([pair[side].rows for pair in samples])[:SAMPLE_ROWS].cpu().double() for side in (0, 1))
-    deviations = z - z.mean(0)
-    variance = samples[0][0].variance
-    return [
-        _root_mean_square(deviations) if variance is None else math.sqrt(variance),
-        _root_mean_square(z),
-        effective_rank(y @ y.T if len(y) < y.shape[1] else y.T @ y).item(),
-        _duplicate_share(deviations),
-        (y > 0).sum().item() / y.numel(),
-    ]
+def sampled_rows(x: Tensor, neuron_dim: int, mask: Tensor | None) -> Tensor:
+    """Copies up to `SAMPLE_ROWS` of the rows that count, spread evenly over the batch."""
+    x = x.movedim(neuron_dim, -1)
+    picks = _spread(SAMPLE_ROWS, x.shape[:-1].numel() if mask is None else int(mask.sum()), x.device)
+    if x.ndim == 2 and mask is None:
+        return x.index_select(0, picks)
+    # Flattening the rows first would copy the whole of a convolution's output.
+    return x[torch.unravel_index(picks, x.shape[:-1]) if mask is None else mask.nonzero()[picks].unbind(1)]
+
+
+def variance_between_samples(x: Tensor) -> Tensor | None:
+    """The variance of an element at a fixed position. None if `x` has no positions, or only one sample.
+
+    The rows of a convolution differ by position, through its padding, even if no trace of the input is left.
+    """
+    if x.ndim <= 2 or len(x) == 1:
+        return None
+    few = x[_spread(_COMPARED_SAMPLES, len(x), x.device)].to(torch.promote_types(x.dtype, torch.float32))
+    return few.diff(dim=0).square().mean() / 2
+
+
+def describe(calls: list[tuple[Seen, Seen]]) -> dict[str, float]:
+    """Some fields of `LayerHealth`, from the samples of a layer's pre-activations and outputs."""
+    z, y = (_first_rows([call[side] for call in calls]) for side in (0, 1))
+    deviations, variance = z - z.mean(0), calls[0][0].variance
+    return {
+        "scale": _root_mean_square(deviations) if variance is None else math.sqrt(variance),
+        "magnitude": _root_mean_square(z),
+        "effective_rank": effective_rank(y @ y.T if len(y) < y.shape[1] else y.T @ y).item(),
+        "duplicate": _duplicate_share(deviations),
+        "firing": (y > 0).sum().item() / y.numel(),
+    }
+
+
+def _spread(most: int, total: int, device: torch.device) -> Tensor:
+    """Indices from the first to the last. A fixed stride would meet only copies in a batch that is tiled."""
+    count = min(most, total)
+    return torch.arange(count, device=device) * (total - 1) // max(count - 1, 1)
+
+
+def _first_rows(seen: list[Seen]) -> Tensor:
+    return torch.cat([each.rows for each in seen if each.rows is not None])[:SAMPLE_ROWS].cpu().double()
 
 
 def _root_mean_square(x: Tensor) -> float:

@@ -11,7 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
-from ebr_lightning._core.checks import check_count, check_number
+from ebr_lightning._core.checks import check_choice, check_count
 from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.private import BatchNorm
 from ebr_lightning.monitors.diagnosis import Diagnosis
@@ -33,21 +33,24 @@ def diagnose(
     report: str | os.PathLike | None = None,
     verbose: bool = True,
 ) -> Diagnosis:
-    """Runs `model` in eval mode, on this rank alone, and prints a table of its hidden layers, and findings.
+    """Measures the hidden layers of `model` on some batches, and says what is wrong with them, if anything.
 
-    The model and the random number generators are left as they were.
+    The model runs in eval mode, on this rank alone. A `BatchNorm` with no running statistics yet uses each
+    batch's. The model and the random number generators are left as they were.
 
     Args:
         model: Any PyTorch module.
         dataloader: Any iterable of batches. They are moved to the model's device.
         inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
             takes the first item of a tuple or list, and any other batch whole.
-        layers: Which layers to measure, as for `EBRCallback`.
-        mask: Maps a batch to the rows that count, as for `EBRCallback`.
-        threshold_fraction: The evidence, as a share of the rows, that "under threshold" is judged by.
-        max_batches: None takes them all.
-        report: Where to write the HTML page, if anywhere.
-        verbose: Whether to print.
+        layers: Which layers to measure: names, globs, module types or a function of `(name, module)`, as for
+            `EBRCallback`. By default every hidden activation.
+        mask: Maps a batch to a tensor that is nonzero at the rows that count, or to a dict of such tensors by
+            layer. The default takes the batch's `attention_mask`, if it has one.
+        threshold_fraction: A neuron is "under threshold" if its evidence is less than this share of the rows.
+        max_batches: How many batches to measure at most. None takes them all.
+        report: A path to write the HTML page to, as `write_report` does.
+        verbose: Whether to print the table and the findings.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
@@ -61,12 +64,16 @@ def diagnose(
         )
     if max_batches is not None:
         max_batches = check_count("max_batches", max_batches)
-    threshold_fraction = check_number("threshold_fraction", threshold_fraction)
-    Options(layers=layers, mask=mask, threshold_fraction=threshold_fraction)
+    if not callable(inputs):
+        raise TypeError(f"inputs must be a function of the batch, not a {type(inputs).__name__}.")
+    if not isinstance(report, str | os.PathLike | None):
+        raise TypeError(f"report must be the path of the page to write, not {report!r}.")
+    check_choice("verbose", verbose, (True, False))
+    options = Options(layers=layers, mask=mask, threshold_fraction=threshold_fraction, sync_ranks=False)
     model = unwrapped(model)
     check_has_forward(model, "pass the network inside it")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    probe = Probe(model, layers, mask, threshold_fraction, sync_ranks=False)
+    probe = Probe(model, options)
     with _evaluating(model):
         for batch in itertools.islice(dataloader, max_batches):
             batch = move_data_to_device(batch, device)
@@ -84,11 +91,11 @@ def diagnose(
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    # The loader runs inside too, as it draws its seed from the global generator.
+    """The loader must run inside too, because it draws its seed from the global generator."""
     with torch.no_grad(), isolated(model), in_eval_mode(model), contextlib.ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, BatchNorm) and _has_no_statistics_yet(module):
-                module.track_running_stats = False
+                module.track_running_stats = False  # `isolated` sets this back.
                 stack.enter_context(module.register_forward_pre_hook(_use_batch_statistics))
         yield
 
@@ -102,4 +109,4 @@ def _has_no_statistics_yet(norm: BatchNorm) -> bool:
 
 
 def _use_batch_statistics(norm: nn.Module, arguments: tuple) -> None:
-    norm.training = arguments[0].numel() > arguments[0].shape[1]  # one row has no variance
+    norm.training = arguments[0].numel() > arguments[0].shape[1]  # A single row has no variance.

@@ -25,6 +25,7 @@ Line = tuple[str, str, History]
 
 
 def share_map(history: History, quantity: str) -> go.Figure:
+    """A share of each layer's neurons over the steps, as a heat map."""
     colours = {"colorscale": _FAULT_SCALE, "zmin": 0, "zmax": 1}
     values = history.by_layer(quantity).numpy()
     return _heat_map(history, quantity, values, "%{z:.1%}", {"tickformat": ".0%"}, **colours)
@@ -43,6 +44,7 @@ def fisher_map(history: History, decades: tuple[int, int]) -> go.Figure:
 
 
 def share_bars(diagnosis: Diagnosis, quantity: str) -> go.Figure:
+    """A share of each layer's neurons at one measurement."""
     layers = [layer for layer in diagnosis.layers if getattr(layer, quantity) is not None]
     names = [layer.name for layer in layers]
     bars = go.Bar(
@@ -57,6 +59,7 @@ def share_bars(diagnosis: Diagnosis, quantity: str) -> go.Figure:
 
 
 def scales(diagnosis: Diagnosis, colour: str) -> go.Figure:
+    """The scale and the size of each layer's pre-activations, on a log axis."""
     names = [layer.name for layer in diagnosis.layers]
     lines = [
         go.Scatter(
@@ -75,15 +78,17 @@ def scales(diagnosis: Diagnosis, colour: str) -> go.Figure:
     span = [min(powers) - 0.2, max(powers) + 0.2]
     step = math.ceil((span[1] - span[0]) / 8)
     figure = _by_layer(lines, names, type="log", range=span, dtick=step, exponentformat="power")
-    for at, layer in enumerate(diagnosis.layers):
+    # The axis cannot show a scale that is zero, infinite or NaN, so the first of those gets a label.
+    for layer in diagnosis.layers:
         if layer.scale is not None and not 0 < layer.scale < math.inf:
-            text = f"scale {shown('scale', layer.scale)}"
-            figure.add_annotation(x=0, xref="paper", y=at, text=text, showarrow=False, font_color=_FAULT)
+            label = {"text": f"scale {shown('scale', layer.scale)}", "font_color": _FAULT, "showarrow": False}
+            figure.add_annotation(x=0, xref="paper", y=_text(layer.name), **label)
             break
     return figure.update_layout(showlegend=True, legend=_LEGEND)
 
 
 def evidence_ranges(diagnosis: Diagnosis, colour: str) -> go.Figure:
+    """Each layer's median evidence and the middle 80% of its neurons, against the threshold."""
     threshold, names = diagnosis.threshold_fraction, [layer.name for layer in diagnosis.layers]
     floor, is_crowded = threshold * _FLOOR, len(names) > 50
     quantiles = [layer.evidence_quantiles for layer in diagnosis.layers]
@@ -159,9 +164,10 @@ def _heat_map(history: History, quantity: str, values: Any, hover: str, bar: dic
 
 
 def _by_layer(traces: list, names: Sequence[str], **x_axis: Any) -> go.Figure:
+    """A figure with the layers down its side. In a deep model only some of them are labelled."""
     labelled = range(0, len(names), math.ceil(len(names) / _MAX_LABELS) if len(names) > 32 else 1)
     y_axis = {
-        "type": "category",  # a Sequential's layers are named "0", "2" and so on
+        "type": "category",  # Otherwise Plotly takes a Sequential's names "0", "2" and so on for numbers.
         "range": [len(names) - 0.5, -0.5],
         "tickvals": _texts([names[index] for index in labelled]),
         "ticktext": _texts([_shortened(names[index]) for index in labelled]),
@@ -199,7 +205,7 @@ def _shortened(name: str) -> str:
 
 
 def _text(name: str) -> str:
-    """Plotly reads tags and entities in any label."""
+    """Escapes a name, because Plotly would read HTML tags and entities in it."""
     return html.escape(name, quote=False)
 
 

@@ -63,7 +63,7 @@ def page(runs: Sequence[Run]) -> str:
 
 def _sections(runs: Sequence[Run]) -> Iterator[str]:
     def each_run(content: Callable[[Run, Diagnosis, str], str], least_width: int = 440) -> str:
-        """`content` is given each run that has a diagnosis, with that and its colour."""
+        """A row of cards. `content(run, diagnosis, colour)` fills that of each run that has a diagnosis."""
         cards = [
             content(run, run.diagnosis, _colour(at)) if run.diagnosis else None for at, run in enumerate(runs)
         ]
@@ -89,6 +89,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
 
 
 def _section(title: str, note: str, content: str) -> str:
+    """A section with no content is left out, heading and all."""
     return content and f'<h2>{title}</h2><p class="note">{note}</p>{content}\n'
 
 
@@ -149,6 +150,7 @@ def _scale_chart(run: Run, diagnosis: Diagnosis, colour: str) -> str:
 
 
 def _share_chart(quantity: str, run: Run, diagnosis: Diagnosis, colour: str) -> str:
+    """A heat map if the run has several measurements, bars if it has one, or a note if there is nothing."""
     shares = [getattr(layer, quantity) for layer in diagnosis.layers]
     if diagnosis.total(quantity) is None:
         return _note("This applies to none of the model's activations.")
@@ -193,7 +195,7 @@ def _fisher_curves(runs: Sequence[Run]) -> str:
 
 
 def _fisher_maps(runs: Sequence[Run]) -> str:
-    """All runs share one colour scale."""
+    """A heat map of the layers' traces for each run. They share one colour scale, so that runs compare."""
     histories = [run.fisher if run.fisher and run.fisher.layers("trace") else None for run in runs]
     traces = torch.cat([torch.empty(0), *(each.by_layer("trace").flatten() for each in histories if each)])
     powers = traces.log10()

@@ -14,42 +14,77 @@ Sources = Source | Sequence[Source]
 
 
 class Run(NamedTuple):
+    """One column of the report."""
+
     name: str
     diagnosis: Diagnosis | None = None
     health: History | None = None
     fisher: History | None = None
-    checkpoints: tuple[str | os.PathLike, ...] = ()
 
 
-def gather(name: str, sources: Sources) -> Run:
-    listed = sources if isinstance(sources, list | tuple) else [sources]
-    run = Run(name, checkpoints=tuple(each for each in listed if isinstance(each, str | os.PathLike)))
-    if not listed:
+def as_list(sources: Sources) -> list:
+    return list(sources) if isinstance(sources, list | tuple) else [sources]
+
+
+def gather(name: str, sources: Sources) -> list[Run]:
+    """The run, and one more for each monitor that a checkpoint holds besides the first of its kind."""
+    if not as_list(sources):
         raise ValueError(f"The run {name!r} is empty.")
-    for source in listed:
-        for each in _monitors_in(source) if isinstance(source, str | os.PathLike) else [source]:
-            if isinstance(each, Diagnosis):
-                run = run._replace(diagnosis=each)
-            elif not isinstance(each, HealthMonitor | FisherMonitor):
-                raise TypeError(
-                    f"A run takes monitors, diagnoses and checkpoint paths, not {type(each).__name__}."
-                )
-            elif not each.history.steps:
-                raise ValueError(
-                    f"This {type(each).__name__} has measured nothing. If training ran in other processes, "
-                    "as with ddp_spawn, pass the path of a checkpoint."
-                )
-            elif isinstance(each, HealthMonitor):
-                run = run._replace(diagnosis=each.diagnosis, health=each.history)
+    run, others = Run(name), []
+    for source in as_list(sources):
+        if not isinstance(source, str | os.PathLike):
+            run = _including(run, source)
+            continue
+        kinds = set()
+        for key, monitor in _monitors_in(source):
+            if type(monitor) in kinds:
+                others.append(_including(Run(f"{name} {key}".strip()), monitor))
             else:
-                run = run._replace(fisher=each.history)
-    return run
+                run = _including(run, monitor)
+            kinds.add(type(monitor))
+    return [run, *others]
 
 
-def _monitors_in(checkpoint: str | os.PathLike) -> list[HealthMonitor | FisherMonitor]:
+def _including(run: Run, source: object) -> Run:
+    if isinstance(source, Diagnosis):
+        return run._replace(diagnosis=source)
+    if not isinstance(source, HealthMonitor | FisherMonitor):
+        raise TypeError(f"A run takes monitors, diagnoses and checkpoint paths, not {type(source).__name__}.")
+    if not source.history.steps:
+        raise ValueError(
+            f"This {type(source).__name__} has measured nothing. If training ran in other processes, as with "
+            "ddp_spawn, pass the path of a checkpoint."
+        )
+    if isinstance(source, HealthMonitor):
+        return run._replace(diagnosis=source.diagnosis, health=source.history)
+    return run._replace(fisher=source.history)
+
+
+def _monitors_in(checkpoint: str | os.PathLike) -> list[tuple[object, HealthMonitor | FisherMonitor]]:
+    """The monitors that have measured something, each with the key that it was stored under."""
+    content = _read(checkpoint)
+    # Lightning stores states under "callbacks". A plain loop saves one by itself, or under a key of its own.
+    stored = [("", content), *_items(content), *_items(dict(_items(content)).get("callbacks"))]
+    monitors = []
+    for key, state in stored:
+        for monitor_type in (HealthMonitor, FisherMonitor):
+            if isinstance(state, dict) and state.get("group") == monitor_type.group:
+                monitor = monitor_type()
+                try:
+                    monitor.load_state_dict(state)
+                except (KeyError, TypeError, ValueError) as error:
+                    raise ValueError(f"{checkpoint} holds a state that cannot be read: {error}") from error
+                if monitor.history.steps:
+                    monitors.append((key, monitor))
+    if not monitors:
+        raise ValueError(f"{checkpoint} holds no measurement of a HealthMonitor or a FisherMonitor.")
+    return monitors
+
+
+def _read(checkpoint: str | os.PathLike) -> object:
     try:
         # With mmap, the weights are never read.
-        content = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{checkpoint} is damaged, or holds objects other than tensors and plain data. If you trust it, "
@@ -59,22 +94,7 @@ def _monitors_in(checkpoint: str | os.PathLike) -> list[HealthMonitor | FisherMo
         raise
     except (RuntimeError, OSError, EOFError) as error:
         raise ValueError(f"{checkpoint} is truncated, or is not a PyTorch checkpoint.") from error
-    callbacks = content.get("callbacks") if isinstance(content, dict) else None
-    monitors: list[HealthMonitor | FisherMonitor] = []
-    # A plain loop saves a monitor's state by itself, or under a key of its own choice.
-    for state in [content, *_values(content), *_values(callbacks)]:
-        for monitor_type in (HealthMonitor, FisherMonitor):
-            if isinstance(state, dict) and state.get("group") == monitor_type.group:
-                monitors.append(monitor_type())
-                try:
-                    monitors[-1].load_state_dict(state)
-                except (KeyError, TypeError, ValueError) as error:
-                    raise ValueError(f"{checkpoint} holds a state that cannot be read: {error}") from error
-    monitors = [monitor for monitor in monitors if monitor.history.steps]
-    if not monitors:
-        raise ValueError(f"{checkpoint} holds no measurement of a HealthMonitor or a FisherMonitor.")
-    return monitors
 
 
-def _values(content: object) -> list:
-    return list(content.values()) if isinstance(content, dict) else []
+def _items(content: object) -> list[tuple[object, object]]:
+    return list(content.items()) if isinstance(content, dict) else []

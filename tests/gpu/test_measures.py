@@ -8,7 +8,6 @@ from torch import nn
 
 from ebr_lightning import diagnose, geometry
 from ebr_lightning.metrics import FisherInformation
-from ebr_lightning.monitors.sample import SAMPLED
 from tests.metrics.cases import CASES, assert_same, data
 from tests.reference import DEVICE
 
@@ -43,9 +42,10 @@ def test_health_metrics_stream_over_batches(case, dtype):
 
 def test_diagnose():
     ours, exact = on_both(lambda model, *batch: diagnose(model, [batch], verbose=False).layers)
+    sampled = "scale", "magnitude", "effective_rank", "duplicate", "firing"
     assert [layer.neurons for layer in ours] == [6, 12]
     for layer, expected in zip(ours, exact, strict=True):
-        for name in ("rows", "one_sided", "dead", "dormant", "under_threshold", "evidence", *SAMPLED):
+        for name in ("rows", "one_sided", "dead", "dormant", "under_threshold", "evidence", *sampled):
             assert getattr(layer, name) == pytest.approx(getattr(expected, name), rel=1e-4), name
 
 

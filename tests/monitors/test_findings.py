@@ -98,3 +98,45 @@ def test_the_benchmark_counts_a_rescue(monkeypatch):
     dead = next(each for each in BROKEN if each.fault == "dead")
     rows = [benchmark.judge(each, x, y, seed=0, follows_advice=True) for each in (dead, HEALTHY[0])]
     assert benchmark.summary(rows) == "the right fault alone 1 of 1; false alarms 0 of 1; rescued 1 of 1"
+
+
+class Tokens(nn.Sequential):
+    def __init__(self, size):
+        super().__init__(nn.Embedding(50, 16), nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 3))
+        nn.init.normal_(self[0].weight, std=size)
+
+
+@pytest.mark.parametrize(("size", "faults"), [(1e-3, []), (30, []), (1e3, ["exploding"])])
+def test_token_ids_are_never_blamed_for_the_size_of_their_embedding(size, faults):
+    findings = diagnose(Tokens(size), [torch.randint(50, (64,))], verbose=False).findings
+    assert [finding.fault for finding in findings] == faults
+
+
+def test_the_data_is_not_blamed_for_what_happens_before_the_chosen_layers():
+    model, x = he(mlp(4, 32)), torch.randn(64, 196)
+    model[2].weight.data *= 1e3
+    assert [each.fault for each in diagnose(model, [x], layers="4", verbose=False).findings] == ["exploding"]
+    model[2].weight.data[0, 0] = torch.nan
+    (finding,) = diagnose(model, [x], layers="4", verbose=False).findings
+    assert (finding.fault, finding.code) == ("nan", None)
+
+
+def test_the_code_runs_for_a_module_that_feeds_two_activations():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.head = nn.Linear(196, 16), nn.Linear(32, 3)
+            nn.init.constant_(self.first.weight, 0.05)
+
+        def forward(self, x):
+            z = self.first(x)
+            return self.head(torch.cat([z.tanh(), z.relu()], 1))
+
+    (finding,), names = follow_advice(Gated(), torch.randn(64, 196))
+    assert finding.layers == ("first (tanh)", "first (relu)")
+    assert diagnose(names["model"], [names["x"]], verbose=False).findings == []
+
+
+def test_a_batch_that_is_tiled_still_has_a_signal():
+    x = torch.randn(8, 5, 196).repeat(4, 1, 1)
+    assert diagnose(he(mlp(3, 32)), [x], verbose=False).findings == []

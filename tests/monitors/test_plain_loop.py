@@ -1,10 +1,12 @@
 import contextlib
 
 import pytest
+import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ebr_lightning import EvidenceRegularizer, HealthMonitor
-from tests.monitors.models import SickNet, assert_health
+from ebr_lightning import EvidenceRegularizer, HealthMonitor, diagnose
+from tests.monitors.models import SickNet, assert_health, mlp
 from tests.trainer.harness import assert_same_weights, assert_untouched, dataset, loader, make_trainer
 
 
@@ -72,3 +74,36 @@ def test_misuse_is_refused():
         monitor.watching(SickNet())
     with pytest.raises(ValueError, match="call diagnose"):
         HealthMonitor(on="validation").watching(SickNet())
+
+
+def test_layers_may_come_from_a_generator():
+    model, x = SickNet(), dataset().tensors[0]
+    monitor = HealthMonitor(layers=(name for name in ["blocks.1.first"]))
+    with monitor.watching(model):
+        model(x)
+    monitor.step()
+    diagnosis = diagnose(model, [x], layers=iter(["blocks.1.first"]), verbose=False)
+    assert monitor.history.layers("dead") == [layer.name for layer in diagnosis.layers] == ["blocks.1.first"]
+    with pytest.raises(KeyError, match=r"not measured for 'first'.*blocks\.1\.first"):
+        monitor.history.series("dead", "first")
+
+
+def test_a_layer_is_not_listed_as_left_out_once_it_is_measured():
+    model, monitor = mlp(nn.ReLU()), HealthMonitor(1)
+    model.extend(mlp(nn.Tanh(), width=3))
+
+    def measure_with(activation):
+        model[1].forward = activation
+        with monitor.watching(model):
+            model(torch.randn(32, 8))
+        monitor.step()
+
+    with pytest.warns(UserWarning, match="Not measured: 0"):
+        measure_with(torch.erf)
+    measure_with(torch.relu)
+    assert (monitor.diagnosis.layers[0].name, monitor.diagnosis.unseen) == ("0", {})
+
+
+def test_a_loss_for_each_sample_is_refused_by_name():
+    with pytest.raises(ValueError, match="loss must be one number"):
+        HealthMonitor().step(torch.ones(8))

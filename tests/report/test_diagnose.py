@@ -104,3 +104,9 @@ def test_what_cannot_be_measured_is_named():
     ]:
         with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
             diagnose(model, batches)
+
+
+@pytest.mark.parametrize("option", [{"inputs": "pixel_values"}, {"report": True}, {"verbose": "no"}], ids=str)
+def test_a_bad_option_is_named_before_anything_runs(option):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(option))} must be"):
+        diagnose(nn.Identity(), [], **option)

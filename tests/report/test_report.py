@@ -157,3 +157,25 @@ def test_a_report_of_release_0_1_and_of_a_plain_loop(tmp_path):
     assert [(line["name"], line["y"]) for line in page.charts[0]] == [("loop", [3, 2])]
     assert "100% of the neurons of layer net.2 are dead or dormant." in page.text
     assert "did not record scales" in " ".join(page.text)
+
+
+def test_a_scale_that_cannot_be_drawn_is_labelled_at_its_own_layer(tmp_path):
+    pytest.importorskip("plotly")
+    model = mlp(*[nn.ReLU()] * 3)
+    nn.init.zeros_(model[4].weight)
+    diagnose(model, [torch.randn(20, 8)], report=tmp_path / "report.html")
+    (label,) = Page(tmp_path / "report.html").layouts[0]["annotations"]
+    assert (label["text"], label["y"]) == ("scale 0", "4")
+
+
+def test_every_monitor_in_a_checkpoint_is_shown(tmp_path):
+    pytest.importorskip("plotly")
+    monitors = [HealthMonitor(), HealthMonitor(on="validation")]
+    trainer = make_trainer(callbacks=list(monitors), max_epochs=1)
+    trainer.fit(SickNet(), loader(), loader())
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    page = Page(write_report(tmp_path / "report.html", {"run": tmp_path / "run.ckpt"}))
+    assert {"run", "run HealthMonitor[validation]"} <= set(page.text)
+    _, *scales = page.charts[:3]
+    for chart, monitor in zip(scales, monitors, strict=True):
+        assert chart[1]["x"] == [layer.scale for layer in monitor.diagnosis.layers]
