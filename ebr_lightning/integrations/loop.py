@@ -1,6 +1,7 @@
 """`LoopRegularizer`: the penalty in any training loop, added where the loop calls `loss.backward()`."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -14,11 +15,14 @@ from ebr_lightning._core.private import UNSCALE_GRADIENTS, tree_leaves
 from ebr_lightning.integrations.intercept import Intercept
 from ebr_lightning.integrations.penalizer import Penalizer
 from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
-from ebr_lightning.tracing import Tap
+from ebr_lightning.tracing import Tap, Tape
 from ebr_lightning.trainer.manual import Advice, ManualOptimization, parameters_of
 
 _on_backward = Intercept(torch.autograd, "backward")  # `Tensor.backward` calls this too.
 _on_unscale = Intercept(torch, UNSCALE_GRADIENTS)
+
+# Every so many optimizer steps, passes that still wait for a loss are looked over.
+_SWEEP_EVERY = 8
 
 _GIVE_SCALE = "Pass the factor that the loop puts on its loss as `loss_scale`"
 _ADVICE = Advice(
@@ -81,6 +85,8 @@ class LoopRegularizer:
         self._awaited: set[Optimizer] = set()
         """The optimizers that have yet to step. Once all have, it is an error if no layer was penalized."""
         self._was_due = False
+        self._swept: weakref.WeakKeyDictionary[Tape, int] = weakref.WeakKeyDictionary()
+        """How long the tape was at the last sweep, unless it has been rewound since."""
         self._exit: contextlib.ExitStack | None = None
         self._find_trained_layers()
         if not self._taps:
@@ -184,6 +190,8 @@ class LoopRegularizer:
             self._engine.check_step(must_run=True)
             self._awaited, self._was_due = set(self._taps), False
         self._keep_calls_of([each for each in self._taps if each is not optimizer])
+        if sum(self._steps.values()) % _SWEEP_EVERY == 0:
+            self._sweep()
 
     def _keep_calls_of(self, optimizers: Collection[Optimizer]) -> None:
         """Forgets all passes but those that may still reach a loss of these optimizers."""
@@ -196,6 +204,32 @@ class LoopRegularizer:
             ]
         if not tape.calls:
             tracer.rewind()
+
+    def _sweep(self) -> None:
+        """Keeps the tape short while some network runs but does not step, as a GAN's generator may.
+
+        A pass is forgotten once it has waited from one sweep to the next and its layer has run again.
+        """
+        tracer = self._engine.tracer
+        tape = tracer.watcher.tape
+        if length := self._swept.get(tape):
+            verdicts, nodes = tracer.plan().verdicts, tape.nodes()
+            has_run_again = {verdicts[call.index].name for call in tape.calls if call.index >= length}
+            kept = []
+            for call in tape.calls:
+                if call.index >= length or verdicts[call.index].name not in has_run_again:
+                    kept.append(call)
+                elif call.kept is not None and (node := nodes.get(call.index)) is not None:
+                    node.register_prehook(_refuse_forgotten_pass)
+            tape.keep_only(kept)
+        self._swept[tape] = len(tape.entries)
+
+
+def _refuse_forgotten_pass(gradients: object) -> None:
+    raise RuntimeError(
+        f"This loss comes from a pass of {_SWEEP_EVERY} or more optimizer steps ago. Its penalty was "
+        "dropped, as its layers had run again. Put passes that get no loss under torch.no_grad()."
+    )
 
 
 def _refuse_scaler(*args: Any, **kwargs: Any) -> None:

@@ -174,6 +174,32 @@ class Tape:
             self._earlier_tags |= self._tags
             self._tags = {}
 
+    def keep_only(self, calls: list[Call]) -> None:
+        """Forgets all but these calls, what was computed from them, and what all that was computed from."""
+        kept = {call.index for call in calls}
+        for at, (step, parents) in enumerate(self.entries):
+            if step is not Op.DISCRETE and not kept.isdisjoint(parents):
+                kept.add(at)
+        for at in reversed(range(len(self.entries))):
+            kept.update(self.entries[at][1] if at in kept else ())
+        moved = {old: new for new, old in enumerate(sorted(kept))}
+        self.entries = [
+            (self.entries[at][0], tuple(map(moved.__getitem__, self.entries[at][1]))) for at in moved
+        ]
+        self.calls = [call._replace(index=moved[call.index]) for call in calls]
+        self.without_graph = [moved[at] for at in self.without_graph if at in moved]
+        self.landmarks = {
+            node: (flow._replace(index=moved[flow.index]), shape)
+            for node, (flow, shape) in self.landmarks.items()
+            if flow.index in moved
+        }
+        for tags in (self._tags, self._earlier_tags):
+            for key, (tensor, tag, version) in list(tags.items()):
+                if tensor() is None or (isinstance(tag, Flow) and tag.index not in moved):
+                    del tags[key]
+                elif isinstance(tag, Flow):
+                    tags[key] = tensor, tag._replace(index=moved[tag.index]), version
+
     def bridge(self, tensor: Tensor) -> Flow | None:
         """The flow of a tensor from TorchScript, a kernel or the user's loop, by its autograd graph."""
         if tensor.grad_fn is None:

@@ -1,5 +1,6 @@
 """`LoopRegularizer` in loops that know nothing of it, against the same loops with a hand-written penalty."""
 
+import contextlib
 import copy
 import threading
 
@@ -270,3 +271,46 @@ def test_a_block_that_failed_to_open_can_be_opened_later():
     with regularizer:
         fit(model, optimizer)
     assert_same_weights(model, fit(*with_optimizer(Net(hand_written=True))))
+
+
+def warm_up_the_critic(agent, steps, actor_runs_every, hand_written=False):
+    """The critic alone steps, on detached actions. Returns the last inputs and actions of the actor."""
+    for step in range(steps):
+        if step % actor_runs_every == 0:
+            x = torch.randn(16, 6, generator=torch.Generator().manual_seed(step))
+            taken = torch.cat([x, agent.actor(x)], 1)
+        agent.optimizers[0].zero_grad()
+        loss = agent.critic(taken.detach()).square().mean()
+        (loss + by_hand(agent.critic[0](taken.detach())) if hand_written else loss).backward()
+        agent.optimizers[0].step()
+    return x, taken
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+@pytest.mark.parametrize("actor_runs_every", [1, 3, 1000])
+def test_a_network_that_waits_for_its_loss_gets_its_penalty_and_nothing_piles_up(
+    actor_runs_every, is_watched
+):
+    agent, expected, lengths = Agent(), Agent(), []
+    x, taken = warm_up_the_critic(expected, 48, actor_runs_every, hand_written=True)
+    (by_hand(expected.actor[0](x)) - expected.critic(taken).mean()).backward()
+    regularizer = LoopRegularizer(agent, agent.optimizers, **SETTINGS)
+    with regularizer, regularizer.watching() if is_watched else contextlib.nullcontext():
+        tracer = regularizer._engine.tracer
+        agent.optimizers[0].register_step_post_hook(
+            lambda *_: lengths.append(len(tracer.watcher.tape.entries))
+        )
+        (-agent.critic(warm_up_the_critic(agent, 48, actor_runs_every)[1]).mean()).backward()
+    for each in (agent, expected):
+        each.optimizers[1].step()
+    assert_same_weights(agent, expected)
+    assert max(lengths[24:]) <= max(lengths[:24])
+
+
+def test_a_loss_on_a_pass_that_was_forgotten_is_refused():
+    agent = Agent()
+    with LoopRegularizer(agent, agent.optimizers):
+        action = agent.actor(torch.randn(16, 6))
+        warm_up_the_critic(agent, 16, 1)
+        with pytest.raises(RuntimeError, match="optimizer steps ago"):
+            action.sum().backward()
