@@ -7,7 +7,6 @@ Two whole runs differ by more than the monitors cost. So one run takes, in shuff
 on which a monitor waits and steps on which it measures; the overhead is one interval of those, over plain.
 """
 
-import argparse
 import functools
 import logging
 import random
@@ -18,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from operator import sub
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -26,6 +24,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import Tensor, nn
 
+from benchmarks.harness.flags import base_parser, positive
 from benchmarks.harness.tables import publish
 from benchmarks.harness.timing import environment, interleaved
 from ebr_lightning import FisherMonitor, HealthMonitor, diagnose
@@ -134,22 +133,30 @@ def measure(name: str, model: Classifier, x: Tensor, rounds: int) -> Iterator[di
 
 
 def by_depth(depths: tuple[int, ...], device: torch.device) -> Iterator[dict[str, object]]:
+    """A shallow model is diagnosed several times in a row, so that each timing covers as many layers.
+
+    Python collects all its garbage once enough new objects have piled up, which takes a pause of tenths of a
+    second. A single short call would nearly always leave its share of that pause to a longer one.
+    """
     x, runs = torch.randn(256, 16, device=device), {}
+    calls = {depth: max(depths) // depth for depth in depths}
+
+    def diagnose_repeatedly(model: nn.Module, count: int) -> list[str]:
+        return [diagnose(model, [x], verbose=False).verdict for _ in range(count)]
+
     for depth in depths:
         blocks = [part for _ in range(depth) for part in (nn.Linear(16, 16), nn.ReLU())]
         model = nn.Sequential(*blocks, nn.Linear(16, 1)).to(device)
-        runs[depth] = functools.partial(lambda model: diagnose(model, [x], verbose=False).verdict, model)
+        runs[depth] = functools.partial(diagnose_repeatedly, model, calls[depth])
     for depth, times in interleaved(runs, 5, device).items():
-        seconds = times.mean().item()  # The mean shares out the garbage collector's pauses.
+        seconds = times.mean().item() / calls[depth]  # Unlike the median, the mean counts the pauses.
         yield {"layers": depth, "seconds": round(seconds, 2), "ms_a_layer": round(1e3 * seconds / depth, 2)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="five rounds, and shallower models")
+    parser = base_parser(__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--out", type=Path, default=Path("outputs"))
+    parser.add_argument("--rounds", type=positive, default=40)
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", ".*(LeafSpec|Fisher information leaves out)")

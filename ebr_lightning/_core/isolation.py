@@ -112,12 +112,15 @@ def in_eval_mode(model: nn.Module, dropout: bool = False) -> AbstractContextMana
 @contextmanager
 def in_modes(training: Mapping[nn.Module, bool]) -> Iterator[None]:
     """Inside, each module has the given `training` flag. No module's own `train` method is called."""
-    with ExitStack() as stack:
-        for module, is_training in training.items():
-            if hasattr(module, "training"):  # A frozen TorchScript module has no mode.
-                stack.callback(setattr, module, "training", module.training)
-                module.training = is_training
+    # A frozen TorchScript module has no mode.
+    before = {module: module.training for module in training if hasattr(module, "training")}
+    try:
+        for module in before:
+            module.training = training[module]
         yield
+    finally:
+        for module, was_training in before.items():
+            module.training = was_training
 
 
 def random_states(devices: Iterable[torch.device]) -> RandomStates:
@@ -151,19 +154,19 @@ def scratch_state(model: nn.Module, replacements: Mapping[Tensor, Tensor] | None
             if tensor not in stand_ins:
                 stand_ins[tensor] = tensor.clone()
     tables: list[Any] = [table for module in modules for table in (vars(module), *tensor_tables(module))]
-    saved = [(table, dict(table.items())) for table in tables]
+    saved = [dict(table.items()) for table in tables]
     was_caching = torch.is_autocast_cache_enabled()
     try:
         # A weight's cast that autocast cached here, perhaps without a graph, would be reused outside.
         torch.set_autocast_cache_enabled(False)
-        for table, entries in saved:
+        for table, entries in zip(tables, saved, strict=True):
             for name, old in entries.items():
                 if isinstance(old, Tensor) and old in stand_ins:
                     table[name] = stand_ins[old]
         yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)
-        for table, entries in saved:
+        for table, entries in zip(tables, saved, strict=True):
             for name in set(table.keys()) - set(entries):
                 del table[name]
             for name, old in entries.items():
