@@ -1,6 +1,6 @@
 """The penalty's options and their defaults, checked in one place for every interface.
 
-`docs/method.md` gives the measurements behind the defaults.
+`docs/method.md` gives the reasons for the defaults.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,14 +44,15 @@ class Settings:
 
     Args:
         threshold: The evidence required on each side, in rows.
-        threshold_fraction: The same as a share of the batch's rows. The default rule.
+        threshold_fraction: The same as a share of the batch's rows. The default rule, at 0.04.
         num_classes: Requires `0.1 / num_classes` of the rows, as the paper does.
         class_counts: Samples in each class, as a sequence or by class. Requires a tenth of the rarest
             class's share of the rows.
         strength: The penalty's weight. The default depends on the activation and the layer's width, and
             follows the size of the loss's gradient from the second step on.
         mode: "softmin", or "min" for the paper's Equation 1.
-        revive: Whether to push a hyperplane that has left the data back towards it.
+        revive: Whether to push a hyperplane that has left the data back towards it. The paper does
+            not, so False gives its penalty exactly.
     """
 
     threshold: float | None = None
@@ -129,7 +130,8 @@ class Options(Settings):
     Args:
         layers: Names, globs, module types or a function of `(name, module)`; one or a list. A match may be
             the module before an activation, the activation module, or a block around them. The default is
-            every hidden activation. An output activation is included only when named exactly.
+            every hidden activation. An output activation is included only when named exactly. A function
+            is asked only about modules that have no children.
         overrides: Different `Settings` for some layers, by name, glob or type, such as
             `{"encoder.*": {"strength": 0.01}}`. Later entries win.
         schedule: Maps the optimizer step to a factor on every strength.

@@ -2,7 +2,8 @@
 
 python -m benchmarks.experiments.dropout_noisy
 
-Each method's setting is the best of three on held-out images, whose labels are as noisy.
+A tanh network of 784-256-128-10 trains on 10,000 images. Each method's setting is the best of three on 5,000
+held-out images, whose labels are as noisy. "Stopped early" is the test accuracy at the best held-out epoch.
 """
 
 import statistics

@@ -2,6 +2,8 @@
 
 python -m benchmarks.experiments.dropout_rates                # Fashion-MNIST
 python -m benchmarks.experiments.dropout_rates --data FOLDER  # MNIST
+
+A ReLU network of 784-256-128-10 trains with Adam. The norm is the exact matrix's, on the test set.
 """
 
 from pathlib import Path

@@ -5,6 +5,14 @@
     python -m benchmarks.experiments.paper wide --dataset cifar10 --data FOLDER  # with CIFAR-10_human.pt
 
 noise (Table 1), learning-rate, variance, depth, neurons, wide (the CIFAR-10 net). The default is all.
+
+The net has five tanh layers of 10, and trains for 50 epochs at batch 1000 with 5% wrong labels. Adam at 0.001
+and Glorot weights are our choices, where the paper names none, and so is drawing input noise once for each
+image. L1 and L2 weigh the hidden layers' weights by 0.01, and dropout is 0.5 after each hidden layer.
+
+By default the wide net runs on Fashion-MNIST with random wrong labels. For the original, put CIFAR-10
+(unpacked; the binary or the Python version) and CIFAR-10N's CIFAR-10_human.pt under one folder. Those loaders
+are tested on generated files only.
 """
 
 from collections.abc import Callable, Mapping, Sequence

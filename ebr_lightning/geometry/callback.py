@@ -83,7 +83,7 @@ class PassCallback(GeometryCallback):
     """The base of the callbacks that penalize predictions, which are all but `PacBayesCallback`.
 
     It watches `training_step` call the model, and penalizes the calls that lead to the loss. So it needs no
-    knowledge of the batch's format.
+    knowledge of the batch's format. Each rank penalizes its own batch, unless the callback says otherwise.
     """
 
     def __init__(

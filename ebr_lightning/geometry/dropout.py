@@ -36,8 +36,9 @@ def dropout_penalty(
 
     Args:
         rate: The probability of dropping an input. One number covers every linear and convolutional layer,
-            apart from those whose input depends on no trained weight, such as the first. A mapping gives
-            rates by module name or glob, where the model's own name is "".
+            apart from those whose input depends on no trained weight, such as the first, and those
+            inside `MultiheadAttention`. A mapping gives rates by module name or glob, where the model's own
+            name is "".
         probes: The number of random directions, at one backward pass each. None is exact, at one pass for
             each output.
 

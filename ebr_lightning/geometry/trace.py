@@ -27,6 +27,9 @@ def fisher_trace_penalty(
 ) -> Tensor:
     """The trace of the batch's Fisher matrix over all trainable parameters, unbiased in value and gradient.
 
+    Convolutions, and weights that would need a pass for each sample, are probed through the batch's summed
+    gradient, which is noisier.
+
     Args:
         model: Returns a tensor with the samples along its first dimension, or something with `logits`. It
             runs in the mode that it is in, and its running statistics are left alone.

@@ -22,7 +22,8 @@ class FisherInformation(AdditiveMetric):
     """Trace, Frobenius norm and top eigenvalue of the Fisher matrix, averaged over samples since `reset()`.
 
     Every trainable parameter counts. The model is measured in eval mode. Its gradients, statistics and mode
-    and the random number generators are left as they were.
+    and the random number generators are left as they were. With no samples the results are NaN. After
+    `persistent(True)`, the sums are part of `state_dict()`.
 
     Args:
         structure: How much of the matrix to keep. "kfac" approximates each layer's block by two Kronecker

@@ -27,6 +27,8 @@ class NeuronKeywords(MetricKeywords, total=False):
 class NeuronMetric(AdditiveMetric):
     """The base of the metrics that are a mean over neurons. Its state is four numbers for each neuron.
 
+    After `persistent(True)` it is part of `state_dict()`. An update does not wait for the GPU.
+
     Args:
         neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
         per_neuron: Whether to return each neuron's value in place of the mean.

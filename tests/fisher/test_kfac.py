@@ -28,7 +28,7 @@ def test_matches_curvlinops(case, fisher_type, likelihood):
         "gaussian": (nn.MSELoss, torch.randn(7, 3).double(), 2 if fisher_type == "exact" else 4),
     }[likelihood]
     batches = list(zip(x.split(4), y.split(4), strict=True))
-    curvlinops = pytest.importorskip("curvlinops", reason="docs/fisher.md says how to install it")
+    curvlinops = pytest.importorskip("curvlinops", reason="docs/results.md says how to install it")
     operator = curvlinops.KFACLinearOperator(
         model,
         loss(reduction="sum"),
