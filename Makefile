@@ -1,8 +1,9 @@
 # Each target sets up its own virtual environment in .venv.
-PYTHON ?= python3
+WINDOWS := $(filter Windows_NT,$(OS))
+PYTHON ?= $(if $(WINDOWS),python,python3)
 # Pin or redirect PyTorch here, such as TORCH="torch==2.13.0".
 TORCH ?= torch
-BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := .venv/$(if $(WINDOWS),Scripts,bin)
 GPU_TESTS := tests/gpu tests/fused tests/kernels tests/metrics/test_kernel.py tests/tracing/test_discovery.py tests/regularizer/test_regularizer.py tests/trainer/test_setups.py
 
 .PHONY: demo test lint docs bench gpu-check

@@ -54,8 +54,8 @@ def test_a_bad_shape_shows_the_form(text):
 @pytest.mark.parametrize(
     ("activation", "extra_tensors"), [(nn.Tanh(), 0), (nn.GELU(), 0), (nn.ReLU(True), 1)]
 )
+@pytest.mark.needs("triton")
 def test_fused_layers_move_no_extra_activations(activation, extra_tensors):
-    pytest.importorskip("triton")
     from benchmarks.speed.costs import traffic
 
     row = traffic(activation, rows=16384, width=8, depth=2)

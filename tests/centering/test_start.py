@@ -200,7 +200,7 @@ class ChecksRanks(Net):
         assert torch.equal(*gathered)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
+@pytest.mark.needs("fork")
 def test_two_ranks_equal_one_process_centered_on_the_first_ranks_batch(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -125,8 +125,6 @@ class WithEvidence(Classifier):
 @pytest.mark.parametrize("evidence_first", [True, False])
 @pytest.mark.parametrize("backend", ["unfused", "auto", "triton"])
 def test_with_the_evidence_penalty_and_its_fused_activations(backend, evidence_first, monkeypatch):
-    if backend == "triton":
-        pytest.importorskip("triton")
     if backend != "unfused":
         treat_layers_as_large(monkeypatch)
     arguments = {"max_steps": 2, "accelerator": DEVICE, "devices": 1}

@@ -22,7 +22,7 @@ from tests.trainer.harness import SETTINGS, assert_same_weights, by_hand, loader
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning"),
-    pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork"),
+    pytest.mark.needs("fork"),
 ]
 
 

@@ -1,7 +1,6 @@
 """The callback in the real Trainer, against a model that adds the reference penalty to its own loss."""
 
 import os
-import sys
 
 import pytest
 import torch
@@ -197,7 +196,7 @@ def on_rank(rank, folder, port):
     torch.save(weights(trainer.model), folder / f"{rank}.pt")
 
 
-@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks")
+@pytest.mark.needs("fork")
 def test_two_ranks_equal_one_process_with_both_their_batches(tmp_path):
     expected = weights(by_hand_run(tmp_path).model)
     AcceleratorState._reset_state(reset_partial_state=True)

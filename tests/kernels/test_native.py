@@ -89,7 +89,7 @@ def test_one_pool_on_many_python_threads_and_pytorch_threads(set_threads):
             assert_near(actual, gradient(z, "torch"))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.needs("linux")
 def test_a_forked_child_needs_none_of_its_parents_threads(set_threads):
     set_threads(2)
     z = torch.randn(4000, 64)
@@ -102,7 +102,7 @@ def test_a_forked_child_needs_none_of_its_parents_threads(set_threads):
     assert child.exitcode == 0
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
+@pytest.mark.needs("linux")
 @pytest.mark.parametrize("shape", [(3, 5), (3, 2, 5)], ids=["rows", "planes"])
 def test_a_tail_reads_nothing_past_the_end(shape):
     memory = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.float32)

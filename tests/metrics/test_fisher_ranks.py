@@ -59,6 +59,7 @@ def check_on_rank(rank, store):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+@pytest.mark.needs("gloo")
 def test_ranks_reduce_to_the_result_of_all_their_data(tmp_path):
     start = "spawn" if torch.cuda.is_available() else "fork"  # Forking saves importing everything again.
     torch.multiprocessing.start_processes(check_on_rank, (tmp_path / "store",), nprocs=2, start_method=start)

@@ -89,5 +89,6 @@ def check_on_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.needs("gloo")
 def test_ranks_reduce_to_the_result_of_all_their_data(tmp_path):
     torch.multiprocessing.spawn(check_on_rank, (tmp_path / "store",), nprocs=2)

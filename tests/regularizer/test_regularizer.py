@@ -109,8 +109,8 @@ def test_nan_reaches_the_penalty():
 
 
 @pytest.mark.parametrize("depth", [3, 30])
+@pytest.mark.needs("triton")
 def test_small_layers_take_three_launches_at_any_depth(depth, monkeypatch):
-    pytest.importorskip("triton")
     from ebr_kernels.fused import launch
 
     launches, start = [], launch.start

@@ -94,6 +94,7 @@ def test_compiling_and_checkpointing_change_nothing(way, activation, size):
     assert_same_weights(twin, model)
 
 
+@pytest.mark.needs("inductor")
 def test_inductor_measures_the_same():
     model = mlp(nn.GELU)
     twin = copy.deepcopy(model)

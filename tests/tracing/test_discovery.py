@@ -240,8 +240,8 @@ def test_compiling_after_an_eager_step_finds_the_same_layers(name):
     assert_near(actual, expected)
 
 
+@pytest.mark.needs("triton")
 def test_in_place_residual_block_through_triton(size):
-    pytest.importorskip("triton")
     model, shape = MODELS["residual"]()
     check(model, torch.randn(shape), backend="triton")
 

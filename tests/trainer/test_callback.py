@@ -254,6 +254,7 @@ def test_no_recompilation_after_the_first_compiled_step():
     assert_same_weights(module, uncompiled, 1e-4)
 
 
+@pytest.mark.needs("inductor")
 def test_inductor_agrees_with_the_hand_written_loss():
     class Compiled(Net):
         def build(self):

@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
 from tests.trainer.harness import SETTINGS, Net, assert_same_weights, loader, make_trainer, trained, weights
 
+pytestmark = pytest.mark.needs("gloo")
+
 TIMEOUT = datetime.timedelta(seconds=60)
 BATCHES = loader(batch_size=14)
 
@@ -114,7 +116,7 @@ def test_spawn():
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
+@pytest.mark.needs("fork")
 @pytest.mark.parametrize(
     ("module_type", "ddp", "options", "arguments"),
     [
@@ -135,13 +137,13 @@ def test_fork(module_type, ddp, options, arguments):
     assert_same_weights(ours, by_hand(module_type, **arguments))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
+@pytest.mark.needs("fork")
 def test_only_one_rank_adds_the_penalty_by_hand():
     ours = on_two_ranks(OneRankTakesIt, DDPStrategy(start_method="fork", timeout=TIMEOUT))
     assert_same_weights(ours, by_hand(Halves))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
+@pytest.mark.needs("fork")
 def test_the_default_strength_is_that_of_one_process():
     ours = on_two_ranks(Uneven, DDPStrategy(start_method="fork", timeout=TIMEOUT), {"strength": None})
     assert_same_weights(ours, trained(Net, "callback", BATCHES, strength=None))

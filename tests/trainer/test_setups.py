@@ -308,8 +308,6 @@ def train(case, interface, directory):
 )
 @pytest.mark.parametrize("name", CASES)
 def test_matches_a_hand_written_loss(name, interface, layer_size, tmp_path, monkeypatch):
-    if name == "triton":
-        pytest.importorskip("triton")
     if layer_size == "large":
         treat_layers_as_large(monkeypatch)
     case = CASES[name]

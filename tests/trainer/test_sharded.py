@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 from datetime import timedelta
-from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -30,7 +29,10 @@ from tests.trainer.harness import (
 )
 from tests.trainer.test_setups import Manual
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these strategies would take the GPUs")
+pytestmark = [
+    pytest.mark.needs("gloo"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="these strategies would take the GPUs"),
+]
 LAYERS = [f"blocks.{index}.{name}" for index in range(2) for name in ("first", "second")]
 
 
@@ -154,8 +156,13 @@ def on_rank(rank, store, check):
     os._exit(0)  # gloo can hang while it shuts down
 
 
-@pytest.mark.parametrize("check", [check_fsdp, check_deepspeed, check_a_teacher_and_a_late_layer])
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_fsdp,
+        pytest.param(check_deepspeed, marks=pytest.mark.needs("deepspeed")),
+        check_a_teacher_and_a_late_layer,
+    ],
+)
 def test_on_two_ranks(check, tmp_path):
-    if check is check_deepspeed and not find_spec("deepspeed"):
-        pytest.skip("needs DeepSpeed")
     torch.multiprocessing.spawn(on_rank, (tmp_path / "store", check), nprocs=2)
