@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -50,6 +51,9 @@ mode_at = torch._C._get_function_stack_at
 in_func_transform = torch._C._are_functorch_transforms_active
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
+# Counts the in-place writes to a tensor's memory.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
 fused_weight_norm = torch._weight_norm
 # The function in `torch` that a `GradScaler` calls before each optimizer step.
 UNSCALE_GRADIENTS = "_amp_foreach_non_finite_check_and_unscale_"
@@ -92,11 +96,6 @@ def after_backward(callback: Callable[[], None]) -> None:
 def reshaped_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Like `view`, but autograd takes the result for a new tensor. Nothing else may use `tensor`."""
     return torch.ops.aten._unsafe_view(tensor, shape)
-
-
-def version_of(tensor: Tensor) -> int:
-    """Counts the in-place writes to the tensor's memory."""
-    return tensor._version
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -18,10 +18,10 @@ from ebr_lightning.monitors.totals import Totals
 from ebr_lightning.options import THRESHOLD_FRACTION, Options
 from ebr_lightning.tracing import Listener, Plan, Site, Tap, Tracer, Verdict, Watcher
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, GATE, OUTPUT
+from ebr_lightning.tracing.listener import Activate
 from ebr_lightning.tracing.masks import UNMASKED, mask_for, mask_obstacles, mask_of, rows_of
 from ebr_lightning.tracing.plan import NOT_LAYERS
 from ebr_lightning.tracing.tape import Weights
-from ebr_lightning.tracing.watcher import Activate
 
 
 class Probe(Listener):

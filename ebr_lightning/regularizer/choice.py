@@ -2,13 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ebr_kernels import Backend, Part, Pool, backend_name
 from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Row, Table
-from ebr_lightning.tracing import Call, Plan, Tap, Verdict
+from ebr_lightning.tracing import Call, Form, Plan, Tap, Verdict
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, OUTPUT
-from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles
+from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles, mask_of, rows_of
 
 
 class Pick(NamedTuple):
@@ -18,11 +20,19 @@ class Pick(NamedTuple):
     """Among the tape's calls."""
     verdict: Verdict
     layer: Layer
-    is_sums: bool
+    form: Form
+
+
+Run = tuple[Pick, ...]
+"""The calls that the kernels take as one tensor. There are several if a compiled graph has joined them."""
 
 
 class Choice(NamedTuple):
-    picks: tuple[Pick, ...]
+    """What is penalized for one loss."""
+
+    runs: tuple[Run, ...]
+    irregular: tuple[int, ...]
+    """The indices of the runs whose kept tensor has a mask, several neuron axes, or other calls in it."""
     layers: tuple[Layer, ...]
     waiting: tuple[int, ...]
     """The positions of the calls that the loss does not reach."""
@@ -32,14 +42,19 @@ class Choice(NamedTuple):
     """For each layer, the most penalized calls on any path through it."""
     rows: tuple[Row, ...]
 
+    @property
+    def picks(self) -> list[Pick]:
+        return [pick for run in self.runs for pick in run]
+
     def pool(self, layers: Sequence[Layer], factors: Sequence[float]) -> Pool:
         """What the kernels take. `layers` include `self.layers`, and `factors` scale their strengths."""
         columns = {layer: at for at, layer in enumerate(layers)}
         parts = []
-        for _, verdict, layer, is_sums in self.picks:
-            kind, axes = verdict.site.kind, verdict.site.axes
+        for run in self.runs:
+            _, kind, axes, _ = run[0].verdict.site
             neuron_dim = axes[0] if len(axes) == 1 else -1
-            parts.append(Part(columns[layer], neuron_dim, None if is_sums else kind.squash))  # type: ignore[arg-type]
+            squash = None if run[0].form.is_sums else kind.squash
+            parts.append(Part(tuple(columns[pick.layer] for pick in run), neuron_dim, squash))  # type: ignore[arg-type]
         rules = [
             layer.rule._replace(strength=layer.rule.strength * factor)
             for layer, factor in zip(layers, factors, strict=True)
@@ -78,15 +93,50 @@ def choose(
             Row(layer, shown_axes, "" if skipped else backend_name(backend, call.kept.tensor), skipped, note)
         )
         if skipped is None:
-            picks.append(Pick(at, verdict, layer, call.kept.is_sums))
+            picks.append(Pick(at, verdict, layer, call.kept.form))
     rows += [row for row in rows if row.skipped is None]  # penalized in any of its calls is penalized
+    runs = _runs(picks, calls)
     return Choice(
-        tuple(picks),
+        runs,
+        tuple(at for at, run in enumerate(runs) if _is_irregular(run, calls[run[0].position])),
         tuple(dict.fromkeys(pick.layer for pick in picks)),
         tuple(at for at, call in enumerate(calls) if call.index not in reached),
         *_order(plan, {calls[pick.position].index: pick.layer for pick in picks}),
         tuple(rows),
     )
+
+
+def inputs_of(run: Run, call: Call, tensor: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """For an irregular run and its first call: what the kernels take, the mask, and the mask of its rows."""
+    _, verdict, _, (is_sums, start) = run[0]
+    axes: Any = verdict.site.axes
+    if start is not None:
+        dim, width = 1 if is_sums else axes[0], sum(pick.layer.width for pick in run)
+        tensor = tensor if width == tensor.shape[dim] else tensor.narrow(dim, start, width)
+    if is_sums:
+        return tensor, None, None
+    mask = mask_of(verdict, call)
+    tensor, _, rows = rows_of(tensor, axes, mask)
+    return tensor, mask, rows
+
+
+def _runs(picks: Sequence[Pick], calls: Sequence[Call]) -> tuple[Run, ...]:
+    runs: list[list[Pick]] = []
+    ends: dict[tuple[int, int | None], list[Pick]] = {}  # by the tensor, and the neuron that would come next
+    for pick in picks:
+        tensor, start = calls[pick.position].kept.tensor, pick.form.start
+        if (run := ends.pop((id(tensor), start), None)) is None:
+            runs.append(run := [])
+        run.append(pick)
+        if start is not None and not pick.verdict.site.host.tracer.masks_differ:
+            ends[id(tensor), start + pick.layer.width] = run
+    return tuple(map(tuple, runs))
+
+
+def _is_irregular(run: Run, call: Call) -> bool:
+    (host, _, axes, _), (is_sums, start) = run[0].verdict.site, run[0].form
+    has_mask = call.mask is not None or host.tracer.masks_differ
+    return start is not None or (not is_sums and (has_mask or len(axes) > 1))
 
 
 def _why_skipped(verdict: Verdict, call: Call, is_reached: bool) -> str | None:

@@ -10,17 +10,16 @@ from torch import Tensor, nn
 
 from ebr_kernels import Pool, pooled_penalty
 from ebr_lightning._core.checks import check_format_version, check_number
-from ebr_lightning._core.private import DisableTorchFunction
+from ebr_lightning._core.private import DisableTorchFunction, version_of
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.options import Options
-from ebr_lightning.regularizer.choice import Choice, choose
+from ebr_lightning.regularizer.choice import Choice, choose, inputs_of
 from ebr_lightning.regularizer.ranks import AllReduce, RankSum
 from ebr_lightning.regularizer.recorder import Recorder, on_gradient
 from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import UNREACHED, UNSELECTED, Layer, Table
 from ebr_lightning.tracing import Call, Plan, Tap, Tracer
 from ebr_lightning.tracing.dataflow import OUTPUT
-from ebr_lightning.tracing.masks import mask_of, rows_of
 from ebr_lightning.tracing.tape import Flow
 
 FORMAT_VERSION = 2
@@ -241,10 +240,9 @@ class Engine:
         key: tuple = (
             plan,
             end,
-            *[
-                (index, kept and kept.is_sums, mask is not None and (shape, mask.shape))
-                for index, shape, kept, mask in calls
-            ],
+            *[call.index for call in calls],
+            *[call.kept and call.kept.form for call in calls],
+            *[(index, shape, mask.shape) for index, shape, _, mask in calls if mask is not None],
         )
         if tracer.masks_differ:
             masks = [getattr(tap.own_mask, "shape", None) for tap in tracer.taps]
@@ -265,18 +263,17 @@ class Engine:
         return plan, calls, choice, weightings
 
     def _inputs(self, choice: Choice, calls: list[Call]) -> tuple[list[Tensor], list[Tensor | None]]:
-        tensors, masks = [], []
+        kept = [calls[run[0].position].kept for run in choice.runs]
+        tensors = [each.tensor for each in kept]
+        if [*map(version_of, tensors)] != [each.version for each in kept]:
+            names = [run[0].verdict.name for run in choice.runs]
+            tensors = [*map(self.recorder.tensor_of, kept, names)]
+        masks: list[Tensor | None] = [None] * len(tensors)
         fitted: dict[tuple, Tensor | None] = {}  # parts that are given the same mask can share a launch
-        tensor_of, masks_differ = self.recorder.tensor_of, self.tracer.masks_differ
-        for position, verdict, _, is_sums in choice.picks:
-            call, rows = calls[position], None
-            tensor, axes = tensor_of(call.kept, verdict.name), verdict.site.axes
-            if not is_sums and (masks_differ or call.mask is not None or len(axes) > 1):
-                mask = mask_of(verdict, call)
-                tensor, _, rows = rows_of(tensor, axes, mask)  # type: ignore[arg-type]
-                rows = None if rows is None else fitted.setdefault((id(mask), rows.shape), rows)
-            tensors.append(tensor)
-            masks.append(rows)
+        for at in choice.irregular:
+            run = choice.runs[at]
+            tensors[at], mask, rows = inputs_of(run, calls[run[0].position], tensors[at])
+            masks[at] = None if rows is None else fitted.setdefault((id(mask), rows.shape), rows)
         return tensors, masks
 
     def _weighted(self, choice: Choice, layers: tuple[Layer, ...], earlier: _Weighted | None) -> _Weighted:

@@ -23,11 +23,14 @@ from ebr_lightning._core.private import (
     node_of,
     version_of,
 )
-from ebr_lightning.regularizer.reentrant import Deferred, Replay
-from ebr_lightning.tracing import Kind, Listener, Site, Tap, Tape, Watcher
+from ebr_lightning.regularizer.reentrant import Debts, Deferred
+from ebr_lightning.tracing import Form, Kind, Listener, Site, Tap, Tape, Watcher
+from ebr_lightning.tracing.listener import Activate, Keep
 from ebr_lightning.tracing.masks import mask_for, rows_of
 from ebr_lightning.tracing.operations import tensors_in
-from ebr_lightning.tracing.watcher import Activate, Keep, new_record
+from ebr_lightning.tracing.tape import new_record
+
+INPUT, SUMS = Form(is_sums=False), Form(is_sums=True)
 
 
 class Guard(NamedTuple):
@@ -44,11 +47,12 @@ class Kept(NamedTuple):
     """What the penalty needs of one call."""
 
     tensor: Tensor
-    is_sums: bool
-    """Whether `tensor` is the evidence, summed already, and not the pre-activations."""
-    guard: Guard | None = None
+    form: Form
     was_freed: list[bool] | None = None
     """On a pass's first call: gains an item if a backward pass frees its graph."""
+    version: int | None = None
+    """While `tensor` has this version, the penalty can take it without asking `Recorder.tensor_of`."""
+    guard: Guard | None = None
     deferred: Deferred | None = None
     small_place: object = None
     """Where it ran, if it is small enough to share a kernel."""
@@ -63,7 +67,7 @@ class Recorder(Listener):
         self.is_due = True
         """False between the steps that `every_n_steps` picks."""
         self._backend, self._model = backend, model
-        self._replay = Replay(backend)
+        self._debts = Debts(backend)
         self._is_overwritten: dict[object, bool] = {}
         self._fused_in_checkpoint: set[Tap] = set()
         self._has_freed = False
@@ -84,8 +88,8 @@ class Recorder(Listener):
         is_wanted = source is None or source.selected or host.selected
         if not torch.is_grad_enabled():
             with DisableTorchFunction():
-                deferred = self._replay.defer(watcher, site, mask_for(source, site))
-                kept = Kept(deferred.sums(z), True, deferred=deferred) if is_wanted else None
+                deferred = self._debts.defer(watcher, site, mask_for(source, site))
+                kept = Kept(deferred.sums(z), SUMS, deferred=deferred) if is_wanted else None
             return activate(z), kept
         if not (is_wanted and z.requires_grad):
             return activate(z), None
@@ -95,12 +99,12 @@ class Recorder(Listener):
         if worth_fusing(z) and (source is not None or not host.tracer.masks_differ):
             y, sums, guard = self._large(watcher, site, place, mask_for(source, site), z, activate)
             if sums is not None:
-                return y, Kept(sums, True, guard, was_freed)
+                return y, Kept(sums, SUMS, was_freed, guard=guard)
             place_if_small = None
         else:
             place_if_small = place
         tensor, guard = self._protected(place, kind, z)
-        return activate(z), Kept(tensor, False, guard, was_freed, None, place_if_small)
+        return activate(z), Kept(tensor, INPUT, was_freed, guard=guard, small_place=place_if_small)
 
     def shortcut(self, kept: Kept | None) -> Keep | None:
         is_learning = kept is not None and kept.guard is not None and kept.guard.copied_at is not None
@@ -111,21 +115,20 @@ class Recorder(Listener):
 
         def keep(tape: Tape, z: Tensor) -> Kept:
             was_freed = self._mark_pass(tape, place, z) if may_begin_pass else None
-            tensor, guard = (
-                (z.clone(), None) if is_copied else (z, new_record(Guard, (z, version_of(z), None)))
-            )
-            return new_record(Kept, (tensor, False, guard, was_freed, None, None, None))
+            z = z.clone() if is_copied else z
+            return new_record(Kept, (z, INPUT, was_freed, version_of(z), None, None, None, None))
 
         return keep
 
-    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool, gauge: Any) -> Kept:
-        return Kept(tensor, is_sums, None, self._mark_pass(tape, place, tensor), gauge=gauge)
+    def exported(self, tape: Tape, place: object, tensor: Tensor, form: Form, gauge: Any) -> Kept:
+        was_freed = None if self._model is None else self._mark_pass(tape, place, tensor)
+        return new_record(Kept, (tensor, form, was_freed, version_of(tensor), None, None, None, gauge))
 
     def recomputed(self, watcher: Watcher, kind: Kind, z: Tensor, activate: Activate) -> Any:
         if not (torch.is_grad_enabled() and z.requires_grad):
             return activate(z)
         with DisableTorchFunction():
-            paid = self._replay.pay(watcher, kind, z)
+            paid = self._debts.pay(watcher, kind, z)
             # A checkpoint must find the same tensors saved as the first time. The sums are not needed again.
             was_fused = paid is None and watcher.host in self._fused_in_checkpoint and worth_fusing(z)
             if was_fused and self._can_fuse(kind, z, in_checkpoint=True):
@@ -148,9 +151,9 @@ class Recorder(Listener):
     def tensor_of(self, kept: Kept, layer: str) -> Tensor:
         """For a call that is about to be penalized."""
         if kept.deferred is not None:
-            return self._replay.track(kept.deferred, kept.tensor, layer)
-        if kept.guard is not None:
-            counter, version, place = kept.guard
+            return self._debts.track(kept.deferred, kept.tensor, layer)
+        if kept.guard is not None or kept.version is not None:
+            counter, version, place = kept.guard or (kept.tensor, kept.version, None)
             is_overwritten = version_of(counter) != version
             if place is not None:
                 self._is_overwritten[place] = is_overwritten or self._is_overwritten.get(place, False)

@@ -29,7 +29,7 @@ class Deferred(NamedTuple):
         return signed_sums(z, neuron_dim, self.site.kind.squash, rows, self.backend)
 
 
-class Replay:
+class Debts:
     """Carries the gradient of a layer's sums to the layer when it is recomputed."""
 
     def __init__(self, backend: Backend) -> None:

@@ -4,15 +4,17 @@ A `Tracer` writes each pass to a `Tape`, and a `Plan` says which of its activati
 """
 
 from ebr_lightning.tracing.activations import Kind, register_activation
+from ebr_lightning.tracing.listener import Form, Listener
 from ebr_lightning.tracing.plan import Plan, Verdict
 from ebr_lightning.tracing.selection import Layers, Masks
 from ebr_lightning.tracing.tape import Call, Site, Tape
 from ebr_lightning.tracing.taps import Tap
 from ebr_lightning.tracing.tracer import Tracer
-from ebr_lightning.tracing.watcher import Listener, Watcher
+from ebr_lightning.tracing.watcher import Watcher
 
 __all__ = [
     "Call",
+    "Form",
     "Kind",
     "Layers",
     "Listener",

@@ -5,6 +5,7 @@ graph, it is read into a program, the markers are erased, and each activation's 
 At run time the program is replayed onto the tape once, and from then on its entries are copied there.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from ebr_lightning.tracing.masks import mask_in_call
 from ebr_lightning.tracing.modes import active_watchers, unwatched
 from ebr_lightning.tracing.operations import operation_of, tensors_in
 from ebr_lightning.tracing.program import Line, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
-from ebr_lightning.tracing.tape import Call, Entry, Flow, Op, Site, Tag, Weights
+from ebr_lightning.tracing.tape import Call, Entry, Flow, Op, Site, Tag, Weights, new_record
 from ebr_lightning.tracing.taps import Tap, make_taps
 from ebr_lightning.tracing.watcher import Watcher
 
@@ -96,8 +97,8 @@ class _Recording(NamedTuple):
     """What one replay wrote."""
 
     entries: list[Entry]
-    calls: list[tuple[int, Export | None]]
-    """Each activation's entry and export."""
+    calls: list[tuple[int, int, Export | None]]
+    """Each activation's entry, width and export."""
     results: list[tuple[int, Tag]]
     """The tag of each output and of each overwritten input, by its position among both."""
 
@@ -155,16 +156,18 @@ class _WatchedGraph:
                 for each in (base_of(result), result):
                     tape.landmarks[each.grad_fn, each.output_nr] = tag, result.shape
         outer_mask = watcher.mask()
-        for index, export in recording.calls:
+        for index, width, export in recording.calls:
             if export is None:
                 tape.calls.append(Call(index, torch.Size(), None, None))
                 continue
-            position, summed_axes, mask, slot = export
-            tensor, is_sums = outputs[position], summed_axes is not None
+            position, form, axes, mask, slot = export
+            tensor = outputs[position]
+            shape = outputs[position + 1].shape[1:] if form.is_sums else tensor.shape
+            shape = shape if form.start is None else _with_width(shape, axes, width)
             gauge = None if slot is None or self._gauge is None else (args[self._gauge], slot)
-            shape = outputs[position + 1].shape[1:] if is_sums else tensor.shape
             mask = outer_mask if mask == AS_OUTSIDE else None if mask is None else outputs[mask]
-            tape.calls.append(Call(index, shape, exported(tape, export, tensor, is_sums, gauge), mask))
+            kept = exported(tape, export, tensor, form, gauge)
+            tape.calls.append(new_record(Call, (index, shape, kept, mask)))
 
     def _record(self, watcher: Watcher, args: tuple, tags: list[Tag | None]) -> _Recording:
         taps = {id(self._inputs[at]): args[at].tap() for at in self.tokens}
@@ -193,7 +196,12 @@ class _WatchedGraph:
             (site, parents), (line, z, *_) = entries[call.index], replay.places[call.index]
             assert isinstance(site, Site)
             export = self.exports.get((id(line), id(z)))
-            if export is not None and export.summed_axes not in (None, site.axes):
+            if export is not None and export.axes not in (None, site.axes):
                 entries[call.index], export = (site._replace(axes=_NOT_EXPORTED), parents), None
-            calls.append((call.index, export))
+            calls.append((call.index, site.width, export))
         return _Recording(entries[len(watcher.tape.entries) :], calls, results)
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_width(shape: torch.Size, axes: tuple[int], width: int) -> torch.Size:
+    return torch.Size(width if dim in axes else size for dim, size in enumerate(shape, -len(shape)))

@@ -1,50 +1,64 @@
-"""Edits a graph of torch.compile's, so that it hands out what a listener needs of each activation."""
+"""Edits a graph of torch.compile's, so that it hands out what a listener needs of each activation.
+
+That is the activation's input or, where it is cheaper to compute them in the graph, its sums. Each output of
+a graph costs Python time in forward and in backward, so those that fit together are concatenated into one.
+"""
 
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from ebr_kernels import Squash, signed_sums, worth_fusing
+from ebr_kernels import Activation, Squash, activate_with_sums, signed_sums, worth_fusing
 from ebr_lightning._core.masks import row_mask
-from ebr_lightning._core.private import base_of
-from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED
+from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED, Axes
+from ebr_lightning.tracing.gauges import add_gauge
+from ebr_lightning.tracing.listener import Form
 from ebr_lightning.tracing.masks import takes_mask
-from ebr_lightning.tracing.operations import operation_of, tensors_in
-from ebr_lightning.tracing.program import (
-    Entered,
-    Line,
-    Reader,
-    Replay,
-    mark_entry,
-    mark_exit,
-    mark_gauge,
-    nodes_of,
-)
+from ebr_lightning.tracing.plan import Planner
+from ebr_lightning.tracing.program import Entered, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
 from ebr_lightning.tracing.tape import Site
 from ebr_lightning.tracing.taps import Tap
 
 AS_OUTSIDE = -1
+
+# On a CPU, concatenating rows that are shorter than a vector costs more than an output does.
+_JOINED_FROM_WIDTH = 16
 
 
 class Export(NamedTuple):
     """Where one activation's tensors are among the graph's outputs."""
 
     position: int
-    """Of the pre-activations, or of their sums, followed by a tensor of their shape."""
-    summed_axes: tuple[int, ...] | None
+    """Of the pre-activations, or of their sums. Sums are followed by an empty tensor that gives the shape."""
+    form: Form
+    axes: Axes | None
+    """The neuron axes, if the tensor was summed or joined on the assumption that they are these."""
     mask: int | None
-    """`AS_OUTSIDE` if no module in the graph sets it."""
+    """The position of the layer's mask, None if it has none, or `AS_OUTSIDE` if the graph does not set it."""
+    gauge_slot: int | None
+
+
+class _Wanted(NamedTuple):
+    """An activation whose tensor is in the graph, but is no output yet."""
+
+    key: tuple[int, int]
+    site: Site
+    z: fx.Node
+    tensor: fx.Node
+    is_sums: bool
+    mask: int | None
     gauge_slot: int | None
 
 
 def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tuple[int, int], Export]:
     """For the activations that `replay` has met. Returns them by the ids of each one's line and input."""
-    exports = {}
+    verdicts, calls = Planner(()).plan(replay.tape.entries).verdicts, replay.tape.calls
     masks: dict[int, int | None] = {id(None): AS_OUTSIDE}
-    calls = replay.tape.calls
+    groups: dict[Hashable, list[_Wanted]] = defaultdict(list)
     for from_end, call in zip(reversed(range(len(calls))), calls, strict=True):
         site, (line, z, y, source) = replay.tape.entries[call.index][0], replay.places[call.index]
         assert isinstance(site, Site)
@@ -58,34 +72,66 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
         example = node.meta["example_value"]
         if not example.requires_grad:
             continue
-        markers = user.graph.find_nodes(op="call_function", target=mark_entry)
         # In a replay, a call's `mask` is the line of the module that set it.
         setter = None if call.mask is None else reader.spans[id(call.mask)][0]
         if setter is not None and id(call.mask) not in masks:
             given = Entered(*setter.args).mask
             masks[id(call.mask)] = None if given is None else _hand_out(given, reader)
+        markers = user.graph.find_nodes(op="call_function", target=mark_entry)
         holders = [each for each in markers if _holds_mask(each, setter, reader, taps, source, site.host)]
-        # Summing inside the graph saves a pass over a large tensor on a GPU, and a checkpoint's memory.
-        is_costly = example.device.type != "cpu" or user.graph in reader.checkpoints
-        like = torch.empty((), dtype=z.dtype, device=example.device).expand(z.shape) if is_costly else None
+        verdict, in_checkpoint = verdicts.get(call.index), user.graph in reader.checkpoints
+        # Whatever the graph's inputs turn out to be, a layer's own output has its neurons on these axes.
+        is_sure = bool(
+            verdict and verdict.is_direct and source and not source.is_norm and len(site.axes) == 1
+        )
+        is_large = worth_fusing(torch.empty((), dtype=z.dtype, device=example.device).expand(z.shape))
+        is_cpu, fused = example.device.type == "cpu", site.kind.fused
+        # Summing in the graph saves a GPU a pass over a large tensor, and a checkpoint its memory. On a CPU
+        # our kernels are quicker, unless the graph computes the evidence anyway, as the output of a tanh.
+        is_free = is_cpu and is_sure and fused is not None and fused.saves_output
+        is_sums = (is_free or (is_large and (in_checkpoint or not is_cpu))) and len(site.axes) == 1
+        is_sums = is_sums and bool(holders)
         with user.graph.inserting_before(user):
-            if like is not None and worth_fusing(like) and holders and len(site.axes) == 1:
+            if is_sums:
                 holder = Entered(*holders[0].args)
                 mask = holder.mask if takes_mask(taps[id(reader.values[holder.token])], site) else None
-                arguments = node, mask, z.ndim + site.axes[0], tuple(site.kind.squash)  # type: ignore[operator]
-                new = [user.graph.call_function(_sums, arguments), user.graph.call_function(_shape, (node,))]
-            else:  # a copy, as a later operation may overwrite it
-                # Inductor runs convolutions channels-last, and would otherwise transpose for this output.
-                layout: Any = (
-                    {"memory_format": torch.channels_last} if z.ndim == 4 and site.axes == (-3,) else {}
-                )
-                new = [user.graph.call_function(torch.clone, (node,), layout)]
-        position, *_ = [_hand_out(each, reader) for each in new]
+                curve = tuple(site.kind.squash), tuple(fused) if fused and fused.saves_output else None
+                tensor = user.graph.call_function(_sums, (node, mask, site.axes[0], *curve))
+            else:
+                tensor = user.graph.call_function(_copy, (node, z.ndim == 4 and site.axes == (-3,)))
         gauge: Any = reader.gauges.get(user.graph)
         has_slot = gauge is not None and from_end < len(reader.values[gauge])
-        slot = from_end if has_slot and _add_gauge(reader, line, y, gauge, from_end) else None
-        summed_axes: Any = site.axes if len(new) > 1 else None
-        exports[id(line), id(z)] = Export(position, summed_axes, masks[id(call.mask)], slot)
+        slot = from_end if has_slot and add_gauge(reader, line, y, gauge, from_end) else None
+        wanted = _Wanted((id(line), id(z)), site, node, tensor, is_sums, masks[id(call.mask)], slot)
+        is_cheap = is_sums or not (is_large or (is_cpu and site.width < _JOINED_FROM_WIDTH))
+        may_join = is_sure and is_cheap and not in_checkpoint and verdict and verdict.reason is None
+        groups[_fit(wanted, example) if may_join else wanted.key].append(wanted)
+    return {key: export for group in groups.values() for key, export in _exported(group, reader)}
+
+
+def _fit(wanted: _Wanted, example: Tensor) -> Hashable:
+    """Equal for the tensors that can be concatenated along their neurons, and read as one."""
+    axis = wanted.site.axes[0]
+    # Symbolic sizes are compared by name, as comparing their values would add guards to the graph.
+    rows = [str(size) for dim, size in enumerate(example.shape, -example.ndim) if dim != axis]
+    return wanted.is_sums, wanted.site.kind.squash, wanted.mask, example.dtype, example.device, axis, *rows
+
+
+def _exported(group: Sequence[_Wanted], reader: Reader) -> list[tuple[tuple[int, int], Export]]:
+    """Makes one output of the group's tensors."""
+    _, site, z, tensor, is_sums, *_ = group[0]
+    is_joined = len(group) > 1
+    with z.graph.inserting_before(z.graph.output_node()):
+        if is_joined:
+            dim = 1 if is_sums else site.axes[0]
+            tensor = z.graph.call_function(torch.cat, ([each.tensor for each in group], dim))
+        outputs = [tensor, z.graph.call_function(_shape, (z,))] if is_sums else [tensor]
+    position, *_ = [_hand_out(each, reader) for each in outputs]
+    exports, start = [], 0
+    for each in group:
+        form, axes = Form(is_sums, start if is_joined else None), site.axes if is_sums or is_joined else None
+        exports.append((each.key, Export(position, form, axes, each.mask, each.gauge_slot)))
+        start += each.site.width
     return exports
 
 
@@ -128,63 +174,18 @@ def _holds_mask(
     return marker is setter if setter else not Entered(*marker.args).sets_mask
 
 
-def _add_gauge(reader: Reader, line: Line, output: Any, gauge: fx.Node, slot: int) -> bool:
-    """Has all that reads an activation's output read it through `_Gauged`. Returns whether that could be."""
-    y, span = tensors_in([output])[0], reader.spans[id(line)]
-    nodes = list(span[0].graph.nodes)
-    aliases = [node for node in nodes if reader.values.get(node) is y]
-    if not aliases:
-        return False
-    end = max(nodes.index(span[-1]), nodes.index(aliases[0]))
-    later = [node for node in nodes[end + 1 :] if node.op.startswith("call") or node.op == "output"]
-    # If other tensors share its memory, a later write would reach only them, or only the copy.
-    is_shared = aliases[0].op == "placeholder" or any(
-        node not in aliases and _shares_memory(node, y, reader) for node in nodes[:end]
-    )
-    if is_shared and any(_writes_to(node, y, reader) for node in later):
-        return False
-    with nodes[end].graph.inserting_after(nodes[end]):
-        gauged = nodes[end].graph.call_function(_gauged, (aliases[0], gauge, slot))
-    reader.values[gauged] = y
-    for node in later:
-        for alias in aliases:
-            if nodes.index(alias) <= end:
-                node.replace_input_with(alias, gauged)
-    return True
-
-
-def _shares_memory(node: fx.Node, y: Tensor, reader: Reader) -> bool:
-    value = reader.values.get(node)
-    return isinstance(value, Tensor) and base_of(value) is base_of(y)
-
-
-def _writes_to(node: fx.Node, y: Tensor, reader: Reader) -> bool:
-    first = next(iter(node.all_input_nodes), None)
-    if first is None or node.op == "output" or not _shares_memory(first, y, reader):
-        return False
-    return operation_of(node.target).in_place or reader.values.get(node) is reader.values[first]
-
-
-def _gauged(y: Tensor, gauge: Tensor, slot: int) -> Tensor:
-    return _Gauged.apply(y, gauge[slot])
-
-
-class _Gauged(torch.autograd.Function):
-    """A copy of `y`. A compiled backward pass runs no hooks, so it reports through `slot`'s gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, slot: Tensor) -> Tensor:
-        ctx.device = slot.device
-        return y.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, gradient.abs().sum(dtype=torch.float32).to(ctx.device)
-
-
-def _sums(z: Tensor, mask: Tensor | None, neuron_dim: int, squash: tuple) -> Tensor:
+def _sums(z: Tensor, mask: Tensor | None, axis: int, squash: tuple, activation: tuple | None) -> Tensor:
+    """With an `activation`, the evidence is its output, which the compiler shares with the model's own."""
+    neuron_dim = z.ndim + axis
     rows = None if mask is None else row_mask(mask, z, neuron_dim)
+    if activation is not None:
+        return activate_with_sums(z, neuron_dim, Activation(*activation), rows, "torch")[1].clone()
     return signed_sums(z.clone(), neuron_dim, Squash(*squash), rows, "torch").clone()
+
+
+def _copy(z: Tensor, is_image: bool) -> Tensor:
+    """A later operation may overwrite `z`. Inductor keeps images channels-last, so this copy is too."""
+    return z.clone(memory_format=torch.channels_last if is_image else torch.preserve_format)
 
 
 def _shape(z: Tensor) -> Tensor:

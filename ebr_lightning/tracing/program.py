@@ -10,10 +10,11 @@ from torch import Tensor, fx
 from ebr_lightning._core.private import HigherOrderOperator, base_of, example_of
 from ebr_lightning.tracing.activations import Kind
 from ebr_lightning.tracing.axes import has_strides
+from ebr_lightning.tracing.listener import Activate, Listener
 from ebr_lightning.tracing.operations import Operation, operation_of
 from ebr_lightning.tracing.tape import Omission
 from ebr_lightning.tracing.taps import Tap
-from ebr_lightning.tracing.watcher import Activate, Listener, Watcher
+from ebr_lightning.tracing.watcher import Watcher
 
 _DATA_DEPENDENT_SIZE = 8191  # a prime, which no real axis is likely to be confused with
 

@@ -3,6 +3,7 @@
 import functools
 import re
 import weakref
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -13,6 +14,10 @@ from ebr_lightning._core.private import node_of, version_of
 from ebr_lightning.tracing.activations import Kind
 from ebr_lightning.tracing.axes import NO_WEIGHTS, UNTRACED, Axes, has_strides
 from ebr_lightning.tracing.taps import Tap
+
+# `new_record(Call, (a, b, c, d))` is `Call(a, b, c, d)` in a third of the time. It is for code that runs for
+# every layer at every step.
+new_record: Callable[[type, tuple], Any] = tuple.__new__
 
 
 class Op(Enum):

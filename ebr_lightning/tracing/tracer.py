@@ -19,13 +19,14 @@ from ebr_lightning._core.private import (
     push_mode,
 )
 from ebr_lightning.tracing import compiled
+from ebr_lightning.tracing.listener import Listener
 from ebr_lightning.tracing.masks import attention_mask_of, decoder_mask_of, mask_in_call
 from ebr_lightning.tracing.operations import operation_of
 from ebr_lightning.tracing.plan import Plan, Planner
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
 from ebr_lightning.tracing.tape import Entry
 from ebr_lightning.tracing.taps import Tap, make_taps, why_unreachable
-from ebr_lightning.tracing.watcher import Listener, Watcher
+from ebr_lightning.tracing.watcher import Watcher
 
 _MAX_PLANS = 16
 

@@ -24,15 +24,10 @@ from ebr_lightning._core.private import (
 from ebr_lightning.tracing.activations import Kind, kind_of_call
 from ebr_lightning.tracing.axes import CHOSEN, NO_WEIGHTS, UNTRACED, Axes, has_strides, of_module, width
 from ebr_lightning.tracing.flow import follow
+from ebr_lightning.tracing.listener import Activate, Listener
 from ebr_lightning.tracing.operations import NOISES, Operation, tensors_in
-from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights
+from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights, new_record
 from ebr_lightning.tracing.taps import Tap
-
-Activate = Callable[[Tensor], Any]
-Keep = Callable[[Tape, Tensor], Any]
-
-# Makes a named tuple from all its fields, in a third of the time that calling its class takes.
-new_record: Callable[[type, tuple], Any] = tuple.__new__
 
 IN_FUNCTION = "it runs inside an autograd function: see register_activation"
 IN_TRANSFORM = "it runs inside a torch.func transform"
@@ -40,43 +35,6 @@ NO_ROWS = "its input is not a dense batch of floats"
 
 _TOP_K = Kind("topk")
 _MAX_REMEMBERED = 2**14
-
-
-class Listener:
-    """Keeps what it needs of each activation. By default, nothing."""
-
-    sees_no_grad = False
-    """Whether passes without gradients count."""
-
-    def is_listening(self) -> bool:
-        """Whether a pass that begins now counts."""
-        return True
-
-    def pass_begins(self, watcher: "Watcher") -> None:
-        """A pass that counts is about to be added to the watcher's tape."""
-
-    def activation(
-        self, watcher: "Watcher", site: Site, source: Tap | None, z: Tensor, activate: Activate
-    ) -> tuple[Any, Any]:
-        """Runs an activation whose neurons are known. Returns its output, and the call's `kept`."""
-        return activate(z), None
-
-    def shortcut(self, kept: Any) -> Keep | None:
-        """A function of the tape and `z` to use in place of `activation` when this call recurs."""
-        return None
-
-    def recomputed(self, watcher: "Watcher", kind: Kind, z: Tensor, activate: Activate) -> Any:
-        """Runs an activation again for a checkpoint, in backward."""
-        return activate(z)
-
-    def exported(self, tape: Tape, place: object, tensor: Tensor, is_sums: bool, gauge: Any) -> Any:
-        """The `kept` of an activation in a compiled graph, which hands out its input or its sums.
-
-        `gauge` is None, or a tensor and an index into it: see `Tracer.gauge`.
-        """
-
-    def recomputed_graph(self) -> None:
-        """A compiled graph has run in backward."""
 
 
 class Watcher:

@@ -99,14 +99,14 @@ class EBRCallback(PenaltyCallback):
             engine.set_batch(batch)
             # The batch size finder takes every callback out of the Trainer while it searches.
             engine.has_real_batches = self in trainer.callbacks  # type: ignore[attr-defined]
-            self._is_in_step, self._has_loss, self._step_total = True, False, None
+            self._is_in_step, self._has_loss = True, False
             watcher.start(is_scope=True)
             yield
             if self._has_loss:
                 engine.check_step(must_run=pl_module.automatic_optimization)
         finally:
             watcher.stop()
-            self._is_in_step, self._was_just_taken, self._taken = False, False, []
+            self._is_in_step, self._was_just_taken, self._taken, self._step_total = False, False, [], None
             engine.end_step()
         lines = engine.table.lines() if self.verbose and engine.table.revision != revision else ()
         if new := [line for line in lines if line not in self._lines_shown]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ebr_kernels.backends import backend_name
-from ebr_kernels.plainness import is_plain, is_transformed
+from ebr_kernels.plainness import is_plain, is_traced, is_transformed
 from ebr_kernels.pool import Pool
 from ebr_kernels.side_by_side import SideBySide
 from ebr_kernels.spec import Backend, wide
@@ -61,7 +61,8 @@ def pooled_penalty(
     if tensors and all_reduce is None and like.is_cpu and backend_name(backend, like) == "numba":
         found = _one_call().penalty(pool, tensors, masks, float(scale))
         if found is not None:
-            return _InOneCall.apply((request, found), *tensors), found[1]
+            value, shortfall, forward = found
+            return _InOneCall.apply((request, value, forward), *tensors), shortfall
     if tensors and not is_transformed():
         return _SideBySide.apply(request, *tensors)
     # There is nothing to differentiate, or torch.func will, and it can only follow plain operations.
@@ -75,17 +76,17 @@ class _InOneCall(torch.autograd.Function):
     """Attaches a backward pass to a penalty that the CPU kernels have already computed."""
 
     @staticmethod
-    def forward(ctx: Any, done: tuple[_Request, Sequence[Tensor]], *tensors: Tensor) -> Tensor:
-        ctx.request, (value, _, ctx.gradient) = done
+    def forward(ctx: Any, done: tuple[_Request, Tensor, Any], *tensors: Tensor) -> Tensor:
+        ctx.request, value, ctx.forward = done
         ctx.save_for_backward(*tensors)
         return value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        request, tensors, grads = ctx.request, ctx.saved_tensors, None
-        if not torch.is_grad_enabled() and backend_name("auto", grad) == "numba":
-            grads = _one_call().gradients(request.pool, tensors, request.masks, ctx.gradient, grad.item())
-        return None, *(grads or _plain_gradients(request, tensors, grad))
+        tensors, grads = ctx.saved_tensors, None
+        if not (torch.is_grad_enabled() or is_traced()) and is_plain(grad):
+            grads = ctx.forward.gradients(tensors, grad.item())
+        return None, *(grads or _plain_gradients(ctx.request, tensors, grad))
 
 
 class _SideBySide(torch.autograd.Function):

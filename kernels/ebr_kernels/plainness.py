@@ -25,6 +25,11 @@ def owns_its_memory(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether a tensor that is saved for backward now would be packed, as by `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_transformed() -> bool:
     """Whether this runs inside a transform of `torch.func`."""
     return torch._C._are_functorch_transforms_active()

@@ -16,9 +16,14 @@ _MAX_REMEMBERED = 256
 class Part(NamedTuple):
     """One input of `pooled_penalty`: a layer's pre-activations or, with no `squash`, its [3, width] sums."""
 
-    layer: int
+    layer: int | tuple[int, ...]
+    """Its index in the pool. Several layers lie side by side along the neuron axis."""
     neuron_dim: int
     squash: Squash | None
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.layer if isinstance(self.layer, tuple) else (self.layer,)
 
 
 class Pool:
@@ -31,7 +36,7 @@ class Pool:
         self.rules, self.widths, self.parts = tuple(rules), tuple(widths), tuple(parts)
         if len(self.rules) != len(self.widths):
             raise ValueError(f"Each layer needs a rule and a width: got {len(rules)} and {len(widths)}.")
-        if not all(0 <= part.layer < len(self.widths) for part in self.parts):
+        if not all(0 <= layer < len(self.widths) for part in self.parts for layer in part.layers):
             raise ValueError(f"A part names a layer that is not among the {len(widths)} given.")
         # The column of each layer's first neuron, and the number of all neurons.
         *self.starts, self.neurons = itertools.accumulate(self.widths, initial=0)
@@ -62,12 +67,15 @@ class Pool:
         blocks = [columns[layer, :, None].expand(-1, width) for layer, width in enumerate(self.widths)]
         return torch.cat(blocks, 1) if blocks else columns.reshape(len(Rule._fields), 0)
 
+    def width_of(self, part: Part) -> int:
+        return sum(self.widths[layer] for layer in part.layers)
+
     def check(self, tensors: Sequence[Tensor]) -> None:
         """Raises unless there is one tensor for each part, with its layer's number of neurons."""
         if len(tensors) != len(self.parts):
             raise ValueError(f"The pool has {len(self.parts)} parts, but {len(tensors)} tensors were given.")
-        for (layer, neuron_dim, squash), tensor in zip(self.parts, tensors, strict=True):
-            width = self.widths[layer]
+        for part, tensor in zip(self.parts, tensors, strict=True):
+            (layer, neuron_dim, squash), width = part, self.width_of(part)
             if squash is None and tensor.element_size() < 4:
                 raise TypeError(f"The sums of layer {layer} must be float32 or wider, not {tensor.dtype}.")
             if tensor.shape != (3, width) if squash is None else tensor.shape[neuron_dim] != width:

@@ -131,9 +131,9 @@ def _lay_out(
     pool.check(tensors)
     keys: list[object] = []
     groups: list[Group] = []
-    for index, ((layer, neuron_dim, squash), z) in enumerate(zip(pool.parts, tensors, strict=True)):
-        dim = neuron_dim % z.ndim
-        job = None if squash is None else Job(dim, squash)
+    for index, (part, z) in enumerate(zip(pool.parts, tensors, strict=True)):
+        dim = part.neuron_dim % z.ndim
+        job = None if part.squash is None else Job(dim, part.squash)
         key: object = z.dtype, z.device
         if job is not None:
             is_small = len(tensors) > 1 and z.numel() < (
@@ -144,8 +144,8 @@ def _lay_out(
             keys.append(key)
             groups.append(Group([], [], job))
         groups[keys.index(key)].parts.append(index)
-        groups[keys.index(key)].widths.append(pool.widths[layer])
-    layers = [pool.parts[part].layer for group in groups for part in group.parts]
+        groups[keys.index(key)].widths.append(pool.width_of(part))
+    layers = [layer for group in groups for at in group.parts for layer in pool.parts[at].layers]
     widths = [sum(group.widths) for group in groups]
     if not layers or layers == list(range(len(pool.widths))):
         return Layout(groups, widths, None, None)

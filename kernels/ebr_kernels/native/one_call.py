@@ -1,8 +1,6 @@
-"""A pool's step on a CPU: the kernels read all parts where they lie, in one call forward and one backward.
+"""A pool's step on a CPU: the kernels read all parts where they lie, in one call forward and one backward."""
 
-Both calls return None if the kernels cannot read every part as it is.
-"""
-
+import functools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +12,7 @@ from ebr_kernels.native.launch import DTYPES, address
 from ebr_kernels.native.layout import Layout, dense_like, flat_mask, layout_of
 from ebr_kernels.native.records import Stage
 from ebr_kernels.native.tasks import Tasks, task_for, task_for_sums
-from ebr_kernels.plainness import is_plain
+from ebr_kernels.plainness import has_saved_tensor_hooks, is_plain
 from ebr_kernels.pool import Pool
 from ebr_kernels.spec import Job
 
@@ -23,69 +21,97 @@ Masks = Sequence[Tensor | None]
 _traits = operator.attrgetter("__class__", "is_cpu", "dtype", "shape")
 
 
-class _Plan(NamedTuple):
-    tasks: Tasks
-    rules: Tensor
-    layouts: list[Layout]
-    is_dense: bool
+class _Plan:
+    """The tasks for parts of one dtype, shape and layout each."""
+
+    def __init__(
+        self, pool: Pool, tensors: Sequence[Tensor], layouts: list[Layout], masked: Sequence[bool]
+    ) -> None:
+        self.layouts = layouts
+        self.is_dense = all(z.stride() == own.dense_strides for z, own in zip(tensors, layouts, strict=True))
+        kind = torch.float32, tensors[0].device
+        self.rules = pool.remember(kind, Pool.rule_table, *kind)
+        self._columns = pool.neurons
+        self._passes = [
+            (
+                pool.starts[part.layers[0]],
+                layout,
+                z.dtype,
+                is_masked,
+                part.squash and Job(part.neuron_dim % z.ndim, part.squash),
+            )
+            for part, z, layout, is_masked in zip(pool.parts, tensors, layouts, masked, strict=True)
+        ]
+        self.forward = self._tasks("forward")
+
+    @functools.cached_property
+    def backward(self) -> Tasks:
+        return self._tasks("backward")
+
+    def _tasks(self, stage: Stage) -> Tasks:
+        tasks = []
+        for column, layout, dtype, is_masked, job in self._passes:
+            task = task_for(stage, layout, dtype, is_masked, job) if job else task_for_sums(layout.neurons)
+            tasks.append(task._replace(column=column))
+        return Tasks(tasks, self._columns)
+
+
+class Forward(NamedTuple):
+    """What the backward call needs of the forward one."""
+
+    plan: _Plan
+    sources: list[int]
+    """The address of each part."""
+    masks: Masks
+    """As the kernels read them. Empty if no part has one."""
+    grad_sums: Tensor
+
+    def gradients(self, tensors: Sequence[Tensor], factor: float) -> list[Tensor] | None:
+        """`factor` times each part's gradient, or None if a part's memory has moved since."""
+        plan, sources, masks, grad_sums = self
+        if [*map(Tensor.data_ptr, tensors)] != sources:
+            return None
+        grads = [
+            *(map(torch.empty_like, tensors) if plan.is_dense else map(dense_like, tensors, plan.layouts))
+        ]
+        addresses = [*_inputs(sources, masks), *map(Tensor.data_ptr, grads)]
+        plan.backward.differentiate(addresses, grad_sums, factor=factor)
+        return grads
 
 
 def penalty(
     pool: Pool, tensors: Sequence[Tensor], masks: Masks, scale: float
-) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Sums the parts, and returns what `reference.penalty` does for those sums."""
-    if not (prepared := _prepare("forward", pool, tensors, masks)):
+) -> tuple[Tensor, Tensor, Forward] | None:
+    """The penalty and the shortfall, or None if the kernels cannot read every part as it is."""
+    masked = [mask is not None for mask in masks]
+    # This runs at every step, so it only builds a key. `_plan` checks the tensors once for each new key.
+    key = *masked, *map(_traits, tensors), *map(Tensor.stride, tensors), *map(Tensor.is_neg, tensors)
+    plan = pool.remember(key, _plan, tensors, masked)
+    # A hook may hand backward a tensor in another layout. One with no memory has the address 0.
+    if plan is None or has_saved_tensor_hooks() or 0 in (sources := [*map(Tensor.data_ptr, tensors)]):
         return None
-    plan, inputs, _flat_masks = prepared
-    return plan.tasks.penalty(inputs + [0] * len(tensors), plan.rules, scale)
-
-
-def gradients(
-    pool: Pool, tensors: Sequence[Tensor], masks: Masks, grad_sums: Tensor, factor: float
-) -> list[Tensor] | None:
-    """Each part's gradient, given that the gradient of the pool's sums is `factor * grad_sums`."""
-    # The forward pass's plan may not fit, because a saved-tensor hook can change the strides.
-    if not (prepared := _prepare("backward", pool, tensors, masks)):
-        return None
-    plan, inputs, _flat_masks = prepared
-    grads = list(map(torch.empty_like, tensors) if plan.is_dense else map(dense_like, tensors, plan.layouts))
-    plan.tasks.differentiate([*inputs, *map(Tensor.data_ptr, grads)], grad_sums, factor=factor)
-    return grads
-
-
-def _prepare(
-    stage: Stage, pool: Pool, tensors: Sequence[Tensor], masks: Masks
-) -> tuple[_Plan, list[int], Masks] | None:
-    """The plan, the addresses of all parts and then all masks, and the masks, which must outlive the call."""
-    masked = tuple([mask is not None for mask in masks])
-    # This runs twice a step, so it only builds a key. `_plan` checks the tensors once for each new key.
-    key = stage, masked, *map(_traits, tensors), *map(Tensor.stride, tensors), *map(Tensor.is_neg, tensors)
-    plan = pool.remember(key, _plan, stage, tensors, masked)
-    if plan is None or 0 in (sources := list(map(Tensor.data_ptr, tensors))):  # a tensor with no memory
-        return None
-    if True not in masked:
-        return plan, sources + [0] * len(masks), masks
-    masks = [
-        None if mask is None or part.squash is None else flat_mask(mask, layout)
-        for mask, part, layout in zip(masks, pool.parts, plan.layouts, strict=True)
+    flat_masks = [
+        flat_mask(mask, layout) if mask is not None and part.squash else None
+        for mask, part, layout in zip(masks if True in masked else (), pool.parts, plan.layouts, strict=False)
     ]
-    return plan, [*sources, *map(address, masks)], masks
+    addresses = _inputs(sources, flat_masks) + [0] * len(sources)
+    value, shortfall, grad_sums = plan.forward.penalty(addresses, plan.rules, scale)
+    return value, shortfall, Forward(plan, sources, flat_masks, grad_sums)
 
 
-def _plan(pool: Pool, stage: Stage, tensors: Sequence[Tensor], masked: Sequence[bool]) -> _Plan | None:
+def _inputs(sources: list[int], masks: Masks) -> list[int]:
+    return sources + ([*map(address, masks)] or [0] * len(sources))
+
+
+def _plan(pool: Pool, tensors: Sequence[Tensor], masked: Sequence[bool]) -> _Plan | None:
     pool.check(tensors)
-    tasks, layouts = [], []
-    for (layer, neuron_dim, squash), z, is_masked in zip(pool.parts, tensors, masked, strict=True):
-        dim = 1 if squash is None else neuron_dim % z.ndim
+    layouts = []
+    for part, z in zip(pool.parts, tensors, strict=True):
+        dim = part.neuron_dim % z.ndim if part.squash else 1
         layout = z.is_cpu and z.dtype in DTYPES and is_plain(z) and layout_of(z.shape, z.stride(), dim)
-        if not layout or (squash is None and not z.is_contiguous()):
+        # A task writes to one unbroken run of the pool's columns.
+        is_in_order = part.layers == tuple(range(part.layers[0], part.layers[-1] + 1))
+        if not (layout and is_in_order and (part.squash or z.is_contiguous())):
             return None
-        if squash is None:
-            task = task_for_sums(layout.neurons)
-        else:
-            task = task_for(stage, layout, z.dtype, is_masked, Job(dim, squash))
-        tasks.append(task._replace(column=pool.starts[layer]))
         layouts.append(layout)
-    is_dense = all(z.stride() == layout.dense_strides for z, layout in zip(tensors, layouts, strict=True))
-    kind = torch.float32, tensors[0].device
-    return _Plan(Tasks(tasks, pool.neurons), pool.remember(kind, Pool.rule_table, *kind), layouts, is_dense)
+    return _Plan(pool, tensors, layouts, masked)
