@@ -3,7 +3,6 @@
 import multiprocessing
 import resource
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -38,10 +37,8 @@ def _measure(name: str, structure: str) -> Row:
     torch.manual_seed(0)
     model, inputs = _load(name)
     metric = FisherInformation(structure, "mc")
-    start = time.process_time()
     for _ in range(BATCHES):
         metric.update(model, inputs)
-    updated = time.process_time()
     trace = metric.compute()["trace"].item()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
@@ -49,8 +46,6 @@ def _measure(name: str, structure: str) -> Row:
         "batch": " x ".join(map(str, next(iter(inputs.values())).shape)),
         "structure": structure,
         "peak GB": round(peak / 1e9, 1),
-        "update CPU s": round((updated - start) / BATCHES, 1),
-        "compute CPU s": round(time.process_time() - updated, 1),
         "trace": f"{trace:.4g}",
         "left out": len(metric.left_out),
     }
