@@ -68,6 +68,8 @@ def unfused_recurrence(model: nn.Module) -> AbstractContextManager:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP, Fabric and `torch.compile`. DDP would wait for a backward pass in vain."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
     inner = wrapped_module(model)

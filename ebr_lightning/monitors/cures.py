@@ -21,6 +21,7 @@ STANDARDISE = Cure(
     "Standardise each feature, by the training set's statistics.",
     "x = (x - x.mean(0)) / x.std(0).clamp_min(1e-12)",
 )
+MAKE_FINITE = Cure("Replace infinite values, then standardise.", f"{FILL_IN.code}\n{STANDARDISE.code}")
 PENALTY = Cure(
     "Train on with the evidence penalty, which revives neurons. Outside Lightning, use EvidenceRegularizer.",
     "callbacks.append(EBRCallback())",
@@ -46,7 +47,3 @@ def restart(layers: Sequence[LayerHealth], start: int) -> Cure:
     return (
         Cure(change) if start else Cure("Start the whole model afresh, with PyTorch's own weights.", _RESET)
     )
-
-
-def with_lower_rate(cure: Cure) -> Cure:
-    return cure._replace(change=f"Lower the learning rate. {cure.change}")

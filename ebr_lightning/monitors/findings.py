@@ -123,7 +123,10 @@ def _unscaled_inputs(c: _Columns) -> Iterator[_Suspect]:
         return
     size, spread = (c.magnitude[0] - np.nan_to_num(c.bias[0])) / c.gain[0], c.scale[0] / c.gain[0]
     name, is_large = c.layers[0].name, size > 15
-    if is_large or (spread < 2e-3 and c.has_rows[0]):
+    if size == math.inf:
+        summary, cause = f"Layer {name} computes infinities.", "Its inputs are infinite, or overflow it."
+        yield _Suspect("unscaled_inputs", c.index[:1], summary, cause, cures.MAKE_FINITE)
+    elif is_large or (spread < 2e-3 and c.has_rows[0]):
         amount = f"are about {size:.3g} in size" if is_large else f"vary by only about {spread:.2g}"
         summary = f"The inputs of layer {name} {amount}, where 1 is usual."
         yield _Suspect(
@@ -152,7 +155,8 @@ def _exploding(c: _Columns) -> Iterator[_Suspect]:
             cause = (
                 "The learning rate is too high: its steps blew the weights up and threw neurons off the data."
             )
-            yield _Suspect("dead", places, summary, cause, cures.with_lower_rate(cure))
+            cure = cure._replace(change=f"Lower the learning rate. {cure.change}")
+            yield _Suspect("dead", places, summary, cause, cure)
         elif (first.gain or 0) > 2:
             cause = f"{_weights_of(first)} They started too large, or the learning rate is too high."
             yield _Suspect("exploding", places, summary, cause, cure)

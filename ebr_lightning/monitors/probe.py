@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from ebr_kernels import neuron_statistics
 from ebr_lightning._core.isolation import uncompiled
-from ebr_lightning._core.private import DisableTorchFunction, without_dispatch_modes
+from ebr_lightning._core.private import Convolution, DisableTorchFunction, without_dispatch_modes
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.metrics import neurons
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.sample import Seen, sampled_rows, variance_between_samples
 from ebr_lightning.monitors.totals import Totals
 from ebr_lightning.options import THRESHOLD_FRACTION, Options
-from ebr_lightning.tracing import Listener, Plan, Site, Tap, Tracer, Verdict, Watcher
+from ebr_lightning.tracing import Call, Listener, Plan, Site, Tap, Tracer, Verdict, Watcher
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, GATE, OUTPUT
 from ebr_lightning.tracing.listener import Activate
 from ebr_lightning.tracing.masks import UNMASKED, mask_for, mask_obstacles, mask_of, rows_of
@@ -95,16 +95,25 @@ class Probe(Listener):
                 totals.unseen[verdict.name] = call.kept
             elif call.kept is not None:
                 calls.append((verdict, call))
-        reading_data = _activations_that_read_data(plan)
+        self._add_calls(calls, _entrances(plan))
+
+    def _add_calls(self, calls: list[tuple[Verdict, Call]], entrances: list[frozenset[int]]) -> None:
+        shared_inputs = set()
         for (verdict, call), obstacle in zip(calls, mask_obstacles(calls), strict=True):
             if obstacle not in (None, UNMASKED):
-                totals.unseen[verdict.name] = obstacle
+                self._totals.unseen[verdict.name] = obstacle
                 continue
             before, after = call.kept
             if isinstance(before, Tensor):
                 site, mask = verdict.site, mask_of(verdict, call)
                 before, after = self._see(site, before, mask, True), self._see(site, after, mask, False)
-            totals.add(verdict, before, after, call.index in reading_data)
+            reads_data = call.index in entrances[call.index]
+            if reads_data and _is_shared_grid(verdict, before):
+                shared_inputs.add(call.index)
+            # Behind an input that all samples share, such as a grid of coordinates, positions are the data.
+            if entrances[call.index] <= shared_inputs:
+                before = before._replace(variance=None)
+            self._totals.add(verdict, before, after, reads_data)
 
     def _see(self, site: Site, x: Tensor, mask: Tensor | None, is_input: bool) -> Seen:
         # A bounded activation's evidence is its output scaled to [-1, 1], so saturation shows in that too.
@@ -121,18 +130,22 @@ class Probe(Listener):
             return Seen(sums, sampled_rows(x, neuron_dim, rows), variance)
 
 
-def _activations_that_read_data(plan: Plan) -> set[int]:
-    """The entries of those that have no other activation and no embedding between them and the batch."""
-    found: set[int] = set()
-    is_derived: list[bool] = []
+def _entrances(plan: Plan) -> list[frozenset[int]]:
+    """For each entry: the first activation or embedding on each path that leads to it from the batch."""
+    entrances: list[frozenset[int]] = []
     for at, (step, parents) in enumerate(plan.entries):
-        has_derived_input = any(is_derived[parent] for parent in parents)
-        if isinstance(step, Site) and not has_derived_input:
-            found.add(at)
+        earlier = frozenset[int]().union(*(entrances[parent] for parent in parents))
         module = step.owner.module if isinstance(step, Weights) and step.owner else None
-        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        is_derived.append(has_derived_input or isinstance(step, Site) or is_embedding)
-    return found
+        is_entrance = isinstance(step, Site) or isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        entrances.append(frozenset([at]) if is_entrance and not earlier else earlier)
+    return entrances
+
+
+def _is_shared_grid(verdict: Verdict, seen: Seen) -> bool:
+    """Whether the rows differ by position alone. In a convolution, its padding would explain that."""
+    if seen.rows is None or seen.variance is None or isinstance(verdict.source.module, Convolution):
+        return False
+    return bool(seen.variance == 0 and seen.rows.diff(dim=0).any())
 
 
 def _is_worth_naming(verdict: Verdict) -> bool:

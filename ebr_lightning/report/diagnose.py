@@ -1,6 +1,7 @@
 """`diagnose`: one call that says what a model's neurons are doing."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
 from ebr_lightning._core.checks import check_choice, check_count
 from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
-from ebr_lightning._core.private import BatchNorm
+from ebr_lightning._core.patching import patched
+from ebr_lightning._core.private import NormBase
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.probe import Probe
 from ebr_lightning.options import THRESHOLD_FRACTION, Options
@@ -35,7 +37,7 @@ def diagnose(
 ) -> Diagnosis:
     """Measures the hidden layers of `model` on some batches, and says what is wrong with them, if anything.
 
-    The model runs in eval mode, on this rank alone. A `BatchNorm` with no running statistics yet uses each
+    The model runs in eval mode, on this rank alone. A normalisation with no running statistics yet uses each
     batch's. The model and the random number generators are left as they were.
 
     Args:
@@ -94,19 +96,23 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     """The loader must run inside too, because it draws its seed from the global generator."""
     with torch.no_grad(), isolated(model), in_eval_mode(model), contextlib.ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, BatchNorm) and _has_no_statistics_yet(module):
-                module.track_running_stats = False  # `isolated` sets this back.
-                stack.enter_context(module.register_forward_pre_hook(_use_batch_statistics))
+            if isinstance(module, NormBase):
+                stack.enter_context(patched(module, "forward", functools.partial(_normalise, module)))
         yield
 
 
-def _has_no_statistics_yet(norm: BatchNorm) -> bool:
-    """In eval mode such a layer would not normalise, and a sound new network would look broken."""
-    mean, variance = norm.running_mean, norm.running_var
-    if mean is None or variance is None or nn.parameter.is_lazy(mean) or isinstance(norm, nn.SyncBatchNorm):
-        return False
-    return not mean.any() and bool((variance == 1).all())
+def _normalise(norm: NormBase, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Uses the batch's statistics if the layer has none of its own yet.
 
-
-def _use_batch_statistics(norm: nn.Module, arguments: tuple) -> None:
-    norm.training = arguments[0].numel() > arguments[0].shape[1]  # A single row has no variance.
+    In eval mode such a layer would not normalise at all, and a sound new network would look broken.
+    """
+    x = next(iter((*args, *kwargs.values())))
+    before = mean, variance, _ = norm.running_mean, norm.running_var, norm.track_running_stats
+    is_new = mean is not None and variance is not None and not mean.any() and (variance == 1).all()
+    try:
+        if is_new and x.numel() > x.shape[1]:  # A single row has no variance.
+            # Train mode would do too, but a SyncBatchNorm would then wait for the other ranks.
+            norm.running_mean, norm.running_var, norm.track_running_stats = None, None, False
+        return forward(*args, **kwargs)
+    finally:
+        norm.running_mean, norm.running_var, norm.track_running_stats = before

@@ -79,10 +79,11 @@ def scales(diagnosis: Diagnosis, colour: str) -> go.Figure:
     step = math.ceil((span[1] - span[0]) / 8)
     figure = _by_layer(lines, names, type="log", range=span, dtick=step, exponentformat="power")
     # The axis cannot show a scale that is zero, infinite or NaN, so the first of those gets a label.
-    for layer in diagnosis.layers:
+    # Unlike ticks, labels are placed by index: Plotly would take the name "4" for the index 4.
+    for at, layer in enumerate(diagnosis.layers):
         if layer.scale is not None and not 0 < layer.scale < math.inf:
             label = {"text": f"scale {shown('scale', layer.scale)}", "font_color": _FAULT, "showarrow": False}
-            figure.add_annotation(x=0, xref="paper", y=_text(layer.name), **label)
+            figure.add_annotation(x=0, xref="paper", y=at, **label)
             break
     return figure.update_layout(showlegend=True, legend=_LEGEND)
 

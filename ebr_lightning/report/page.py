@@ -1,6 +1,7 @@
 """Lays the runs out side by side, as one HTML page."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
@@ -52,6 +53,7 @@ _DECADES = 10
 
 
 def page(runs: Sequence[Run]) -> str:
+    runs = [run._replace(colour=colour) for run, colour in zip(runs, itertools.cycle(figures.RUN_COLOURS))]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -62,14 +64,12 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _sections(runs: Sequence[Run]) -> Iterator[str]:
-    def each_run(content: Callable[[Run, Diagnosis, str], str], least_width: int = 440) -> str:
-        """A row of cards. `content(run, diagnosis, colour)` fills that of each run that has a diagnosis."""
-        cards = [
-            content(run, run.diagnosis, _colour(at)) if run.diagnosis else None for at, run in enumerate(runs)
-        ]
+    def each_run(content: Callable[[Run, Diagnosis], str], least_width: int = 440) -> str:
+        """A row with a card for each run. `content` fills those of the runs that have a diagnosis."""
+        cards = [content(run, run.diagnosis) if run.diagnosis else None for run in runs]
         return _side_by_side(runs, cards, least_width)
 
-    yield each_run(lambda run, diagnosis, _: _summary(diagnosis))
+    yield each_run(lambda run, diagnosis: _summary(diagnosis))
     yield _section(
         "Loss", "Of each measured training batch, before any callback adds a penalty.", _loss_curves(runs)
     )
@@ -84,7 +84,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
     yield _section("Evidence against the threshold", note, each_run(_evidence_chart))
     note = "How strongly the predictions respond to the weights: the whole model, then each layer's trace."
     yield _section("Fisher information", note, _fisher_curves(runs) + _fisher_maps(runs))
-    tables = each_run(lambda run, diagnosis, _: _table(diagnosis), least_width=960)
+    tables = each_run(lambda run, diagnosis: _table(diagnosis), least_width=960)
     yield _section("Layers", "At the latest measurement.", tables)
 
 
@@ -97,8 +97,8 @@ def _side_by_side(runs: Sequence[Run], contents: Sequence[str | None], least_wid
     if not any(contents):
         return ""
     cards = []
-    for index, (run, content) in enumerate(zip(runs, contents, strict=True)):
-        title = run.name and f'<h3 style="color: {_colour(index)}">{escape(run.name)}</h3>'
+    for run, content in zip(runs, contents, strict=True):
+        title = run.name and f'<h3 style="color: {run.colour}">{escape(run.name)}</h3>'
         content = content or _note("Not measured in this run.")
         cards.append(title + content)
     return _row(cards, least_width)
@@ -141,15 +141,15 @@ def _loss_curves(runs: Sequence[Run]) -> str:
     return _row([_note(why)], least_width=280) if any(run.diagnosis for run in runs) else ""
 
 
-def _scale_chart(run: Run, diagnosis: Diagnosis, colour: str) -> str:
+def _scale_chart(run: Run, diagnosis: Diagnosis) -> str:
     if diagnosis.total("scale") is None:
         return _note("Not measured: the checkpoint is from a release that did not record scales.")
     if not any(0 < (layer.magnitude or 0) < math.inf for layer in diagnosis.layers):
         return _note("Every layer's pre-activations are zero, infinite or NaN.")
-    return _chart(figures.scales(diagnosis, colour))
+    return _chart(figures.scales(diagnosis, run.colour))
 
 
-def _share_chart(quantity: str, run: Run, diagnosis: Diagnosis, colour: str) -> str:
+def _share_chart(quantity: str, run: Run, diagnosis: Diagnosis) -> str:
     """A heat map if the run has several measurements, bars if it has one, or a note if there is nothing."""
     shares = [getattr(layer, quantity) for layer in diagnosis.layers]
     if diagnosis.total(quantity) is None:
@@ -166,16 +166,16 @@ def _share_chart(quantity: str, run: Run, diagnosis: Diagnosis, colour: str) -> 
     )
 
 
-def _evidence_chart(run: Run, diagnosis: Diagnosis, colour: str) -> str:
+def _evidence_chart(run: Run, diagnosis: Diagnosis) -> str:
     if all(math.isnan(layer.evidence) for layer in diagnosis.layers):
         return _note("Every layer's evidence is NaN.")
-    return _chart(figures.evidence_ranges(diagnosis, colour))
+    return _chart(figures.evidence_ranges(diagnosis, run.colour))
 
 
 def _lines(runs: Sequence[Run], histories: Sequence[History | None], quantity: str) -> list[figures.Line]:
     return [
-        (run.name, _colour(index), history)
-        for index, (run, history) in enumerate(zip(runs, histories, strict=True))
+        (run.name, run.colour, history)
+        for run, history in zip(runs, histories, strict=True)
         if history is not None and quantity in history
     ]
 
@@ -217,7 +217,3 @@ def _table(diagnosis: Diagnosis) -> str:
 
 def _chart(figure: go.Figure) -> str:
     return figure.to_html(full_html=False, include_plotlyjs=False, config={"displayModeBar": False})
-
-
-def _colour(index: int) -> str:
-    return figures.RUN_COLOURS[index % len(figures.RUN_COLOURS)]

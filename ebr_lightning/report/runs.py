@@ -20,6 +20,7 @@ class Run(NamedTuple):
     diagnosis: Diagnosis | None = None
     health: History | None = None
     fisher: History | None = None
+    colour: str = ""
 
 
 def as_list(sources: Sources) -> list:

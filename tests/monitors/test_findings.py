@@ -140,3 +140,41 @@ def test_the_code_runs_for_a_module_that_feeds_two_activations():
 def test_a_batch_that_is_tiled_still_has_a_signal():
     x = torch.randn(8, 5, 196).repeat(4, 1, 1)
     assert diagnose(he(mlp(3, 32)), [x], verbose=False).findings == []
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda: nn.SyncBatchNorm(16),
+        nn.LazyBatchNorm1d,
+        lambda: nn.InstanceNorm1d(16, affine=True, track_running_stats=True),
+    ],
+    ids=["synchronised", "lazy", "instance"],
+)
+def test_every_new_normalisation_normalises_and_is_left_new(norm):
+    blocks = [part for _ in range(14) for part in (nn.Conv1d(16, 16, 1, bias=False), norm(), nn.ReLU())]
+    model = nn.Sequential(*blocks, nn.Conv1d(16, 2, 1))
+    diagnosis = diagnose(model, [torch.randn(8, 16, 20)], verbose=False)
+    assert diagnosis.findings == []
+    assert [layer.magnitude for layer in diagnosis.layers] == pytest.approx([1] * 14, abs=0.01)
+    assert (model[1].training, model[1].track_running_stats, "forward" in vars(model[1])) == (
+        True,
+        True,
+        False,
+    )
+    assert not model[1].running_mean.any()
+
+
+def test_a_grid_that_all_samples_share_is_read_by_position():
+    model, grid = he(mlp(3, 32)), torch.randn(32, 196)
+    shared, alone = (diagnose(model, [x], verbose=False) for x in (grid.expand(8, 32, 196), grid))
+    assert shared.findings == []
+    assert shared.total("scale") == pytest.approx(alone.total("scale"), rel=1e-5)
+
+
+def test_infinite_inputs_get_a_cure_that_works():
+    x = torch.randn(64, 196)
+    x[3, 5] = torch.inf
+    (finding,), names = follow_advice(he(mlp(3, 32)), x)
+    assert finding.fault == "unscaled_inputs"
+    assert diagnose(names["model"], [names["x"]], verbose=False).findings == []

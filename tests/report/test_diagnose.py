@@ -110,3 +110,8 @@ def test_what_cannot_be_measured_is_named():
 def test_a_bad_option_is_named_before_anything_runs(option):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(option))} must be"):
         diagnose(nn.Identity(), [], **option)
+
+
+def test_what_is_no_module_is_named():
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, not a list"):
+        diagnose([nn.Linear(8, 8)], [torch.randn(4, 8)])

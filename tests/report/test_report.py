@@ -165,7 +165,7 @@ def test_a_scale_that_cannot_be_drawn_is_labelled_at_its_own_layer(tmp_path):
     nn.init.zeros_(model[4].weight)
     diagnose(model, [torch.randn(20, 8)], report=tmp_path / "report.html")
     (label,) = Page(tmp_path / "report.html").layouts[0]["annotations"]
-    assert (label["text"], label["y"]) == ("scale 0", "4")
+    assert (label["text"], label["y"]) == ("scale 0", 2)
 
 
 def test_every_monitor_in_a_checkpoint_is_shown(tmp_path):
