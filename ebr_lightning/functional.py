@@ -10,7 +10,7 @@ from torch import Tensor
 from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Part, Pool, Rule, pooled_penalty, signed_sums
 from ebr_lightning._core.checks import check_choice
 from ebr_lightning._core.masks import row_mask
-from ebr_lightning.options import Settings
+from ebr_lightning.options import Settings, default_strength
 from ebr_lightning.tracing.activations import EvidenceKind
 
 
@@ -32,7 +32,8 @@ def evidence_penalty(
     """The penalty of one layer: a scalar in float32 or wider, to add to the loss.
 
     See `Settings` for the threshold rules, `strength`, `mode` and `revive`, and `evidence_sums` for the rest.
-    With `evidence="tanh"` the activation is unknown, so `strength` defaults to the gentler value, ReLU's.
+    A function sees neither the network nor its loss, so the default `strength` is a constant, for a loss
+    near 1. With `evidence="tanh"` the activation is unknown too, so that constant is gentle enough for ReLU.
     """
     settings = Settings(
         threshold=threshold,
@@ -45,7 +46,7 @@ def evidence_penalty(
     )
     rows = _checked_rows(z, neuron_dim, mask, backend, evidence)
     width = z.shape[neuron_dim]
-    rule = settings.rule(bounded=evidence != "tanh", radial=evidence == "radial", neurons=width)
+    rule = settings.rule(evidence == "radial", _fixed_strength(evidence, width))
     # Strength travels as the scale, so that a caller's schedule reuses one pool.
     build = _pool if torch.compiler.is_compiling() else _cached_pool
     pool = build(Rule(1.0, *rule[1:]), width, neuron_dim, evidence)
@@ -102,6 +103,11 @@ def _checked_rows(
     check_choice("backend", backend, get_args(Backend))
     check_choice("evidence", evidence, list(EVIDENCE_KINDS))
     return checked_mask(z, neuron_dim, mask)
+
+
+def _fixed_strength(evidence: str, width: int) -> float:
+    bounded = default_strength(True, width, depth=1)
+    return min(0.0003 * max(width, 10), bounded) if evidence == "tanh" else bounded
 
 
 def _pool(rule: Rule, width: int, neuron_dim: int, evidence: str) -> Pool:

@@ -16,10 +16,10 @@ from ebr_lightning.tracing.selection import as_selectors, check_selector
 # The paper's rule gives 0.01 at ten classes, which is too little to hold tanh nets at high learning rates.
 THRESHOLD_FRACTION = 0.04
 
-# The strengths of a layer of up to this many neurons. See `default_strength` for wider ones.
-NARROW_NEURONS = 10
-BOUNDED_STRENGTH = 0.2  # tanh, sigmoid and other activations whose own output is the evidence
-UNBOUNDED_STRENGTH = 0.003  # ReLU, GELU and the like
+# The default strength of a layer of up to this many neurons. See `default_strength`.
+NARROW_NEURONS, NARROW_STRENGTH = 10, 0.2
+# ReLU and its kin get that strength in a network of this many layers, and at most so many times as much.
+UNBOUNDED_DEPTH, MAX_SHALLOW_GAIN = 4, 2
 
 _THRESHOLD_RULES = ("threshold", "threshold_fraction", "num_classes", "class_counts")
 
@@ -27,15 +27,12 @@ _THRESHOLD_RULES = ("threshold", "threshold_fraction", "num_classes", "class_cou
 _SHARE_OF_CLASS = 0.1
 
 
-def default_strength(bounded: bool, neurons: int) -> float:
-    """The strength of a layer for which the user gives none."""
-    # The penalty is a sum over neurons, so a wide layer shares out what a narrow bounded one gets.
-    ceiling = BOUNDED_STRENGTH * min(NARROW_NEURONS / neurons, 1)
-    if bounded:
-        return ceiling
-    # A narrow ReLU layer loses signal with every row that a neuron shuts out. A wider one can afford to, and
-    # at high learning rates a weak penalty there revives neurons without holding them.
-    return min(UNBOUNDED_STRENGTH * max(neurons / NARROW_NEURONS, 1), ceiling)
+def default_strength(bounded: bool, neurons: int, depth: int) -> float:
+    """The base of a layer for which the user gives no strength. `depth` counts the layers on its path."""
+    # The penalty is a sum over neurons, so a wide layer shares out what a narrow one gets.
+    strength = NARROW_STRENGTH * min(NARROW_NEURONS / neurons, 1)
+    # The penalty makes a ReLU shut out rows, and a deep stack of those scrambles its signal.
+    return strength if bounded else strength * min((UNBOUNDED_DEPTH / depth) ** 2, MAX_SHALLOW_GAIN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +45,8 @@ class Settings:
         num_classes: Requires `0.1 / num_classes` of the rows, as the paper does.
         class_counts: Samples in each class, as a sequence or by class. Requires a tenth of the rarest
             class's share of the rows.
-        strength: The penalty's weight. The default depends on the activation and the layer's width, and
-            follows the size of the loss's gradient from the second step on.
+        strength: The penalty's weight. The default depends on the activation, the width and the depth.
+            It follows the size of the loss's gradient, and fades while the neurons have their evidence.
         mode: "softmin", or "min" for the paper's Equation 1.
         revive: Whether to push a hyperplane that has left the data back towards it. The paper does
             not, so False gives its penalty exactly.
@@ -99,10 +96,10 @@ class Settings:
             kept |= dict.fromkeys(_THRESHOLD_RULES)
         return Settings(**{**kept, **changes})
 
-    def rule(self, bounded: bool, radial: bool, neurons: int) -> Rule:
-        """The numbers that the kernels take, for a layer of this kind and width."""
+    def rule(self, radial: bool, default_strength: float = 1.0) -> Rule:
+        """The numbers that the kernels take."""
         return Rule(
-            strength=default_strength(bounded, neurons) if self.strength is None else self.strength,
+            strength=default_strength if self.strength is None else self.strength,
             threshold=self.threshold or 0.0,
             threshold_fraction=self._fraction(),
             softmin=self.mode == "softmin",

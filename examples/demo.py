@@ -27,7 +27,7 @@ RUNS = [
     ("nothing", "#c2571a", False, None),
     ("LayerNorm", "#7a7a7a", True, None),
     ("EBRCallback()", "#6fb0e0", False, {}),
-    ("EBRCallback(strength=0.3)", "#14518a", False, {"strength": 0.3}),
+    ("continual setting", "#14518a", False, {"strength": 0.3, "threshold_fraction": 0.07}),
 ]
 
 

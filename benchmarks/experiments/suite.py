@@ -4,7 +4,7 @@
 
 hard        tasks that go wrong in known ways
 ordinary    tasks that train well as they are; fine-tuning downloads a model from Hugging Face
-small-loss  ordinary tasks whose loss is far below 1: small targets, and a physics-informed net (PINN)
+small-loss  precise regressions: small targets, a physics-informed net (PINN), and L1 and likelihood losses
 noisy       remedies for 40% wrong labels
 ablation    what each piece of the recipe contributes
 """

@@ -90,12 +90,16 @@ ORDINARY = {
 
 _SMALL_TARGETS = replace(_CLEAN, model="scalar", dataset="small-targets", widths=(64, 64), epochs=25)
 _PINN = replace(_CLEAN, model="pinn", dataset="poisson", widths=(32,) * 3, learning_rate=0.003, epochs=5)
+_PRECISE = replace(_SMALL_TARGETS, dataset="unit-targets", widths=(32,) * 6, learning_rate=0.005)
 
 # Ordinary tasks too, but judged by their squared error, as R² would round to 1.
 SMALL_LOSSES = {
     "small targets, ReLU 2 x 64": Row(replace(_SMALL_TARGETS, activation="relu"), 3, _PLAIN),
     "small targets, tanh 2 x 64": Row(_SMALL_TARGETS, 3, _PLAIN),
     "PINN, tanh 3 x 32": Row(_PINN, 3, _PLAIN),
+    "L1, tanh 6 x 32": Row(replace(_PRECISE, model="median"), 4, _PLAIN),
+    "likelihood, tanh 6 x 32": Row(replace(_PRECISE, model="gaussian"), 4, _PLAIN),
+    "L1, tanh 16 x 32": Row(replace(_PRECISE, model="median", widths=(32,) * 16), 4, _PLAIN),
 }
 
 NOISY_METHODS = {

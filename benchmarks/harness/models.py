@@ -22,8 +22,10 @@ def build(task: Task, method: Method, features: int, seed: int) -> nn.Module:
             return mlp(task, method, features, CLASSES)
         case "regression":
             return mlp(task, method, features, features)
-        case "scalar" | "pinn":
+        case "scalar" | "median" | "pinn":
             return mlp(task, method, features, 1)
+        case "gaussian":
+            return mlp(task, method, features, 2)
         case "cnn":
             return cnn(task, method)
         case "transformer":

@@ -28,7 +28,8 @@ LOADERS: dict[str, Callable[[Path], Splits]] = {
     "cifar10": datasets.load_cifar10,
     "cifar10n": datasets.load_cifar10n,
     "digits": lambda _: synthetic.digits(),
-    "small-targets": lambda _: synthetic.small_targets(),
+    "small-targets": lambda _: synthetic.function_values(0.03),
+    "unit-targets": lambda _: synthetic.function_values(1.0),
     "poisson": lambda _: synthetic.poisson(),
 }
 

@@ -17,7 +17,8 @@ class Task:
     """A network, its data and its optimizer. The defaults are the paper's main setting.
 
     Args:
-        model: "regression" predicts half an image, "scalar" one number, and "pinn" solves an equation.
+        model: "regression" predicts half an image, and "pinn" solves an equation. "scalar" predicts one
+            number by squared error, "median" by L1, and "gaussian" with its log variance, by likelihood.
         stacked: Whether seeds train at once as one model, which "mlp" allows, or one by one in Lightning.
         init: "glorot" and "he" have zero biases; "default" is `nn.Linear`'s own.
         gain: A factor on the initial weights.
@@ -27,7 +28,9 @@ class Task:
         samples: How many training and test images to use, if not all.
     """
 
-    model: Literal["mlp", "regression", "scalar", "pinn", "cnn", "transformer", "pretrained"] = "mlp"
+    model: Literal[
+        "mlp", "regression", "scalar", "median", "gaussian", "pinn", "cnn", "transformer", "pretrained"
+    ] = "mlp"
     stacked: bool = True
     widths: tuple[int, ...] = (10,) * 5
     activation: Literal["tanh", "relu", "gelu"] = "tanh"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebr_lightning import evidence_penalty, options
+from ebr_lightning import evidence_penalty, evidence_sums, options
 from ebr_lightning.regularizer import strength
-from ebr_lightning.regularizer.strength import Listener, TaskScale
+from ebr_lightning.regularizer.strength import OnGradient, TaskScale
 from ebr_lightning.regularizer.table import Layer
 
 
@@ -46,13 +46,23 @@ class DefaultPenalties:
         )
         total = 0
         for z, width in zip(pre_activations, widths, strict=True):
-            default = options.default_strength(self.is_bounded, width)
+            default = options.default_strength(self.is_bounded, width, len(widths))
             total = total + scaled_penalty(z, factors, self.neuron_dim, strength=default, **self.settings)
-        for net, scale in enumerate(self.scales):
-            if scale.advance():
-                listener = scale.measure(total, {last: frozenset()}).listener(last, call=0)
-                last_activation.register_hook(functools.partial(self._report, listener, net))
+        is_due = [scale.advance() for scale in self.scales]
+        for net, shortfall in enumerate(self._shortfalls(pre_activations) if any(is_due) else ()):
+            listener = self.scales[net].measure(total, shortfall, {last: frozenset()}).listener(last, call=0)
+            last_activation.register_hook(functools.partial(self._report, listener, net))
         return total
 
-    def _report(self, listener: Listener, net: int, gradient: Tensor) -> None:
+    @torch.no_grad()
+    def _shortfalls(self, pre_activations: Sequence[Tensor]) -> Tensor:
+        """For each net, the mean share of the threshold that a neuron's weaker side lacks."""
+        rule, shares = options.Settings(**self.settings).rule(radial=False), []
+        for z in pre_activations:
+            required = rule.threshold + rule.threshold_fraction * z.numel() / z.shape[self.neuron_dim]
+            weaker = torch.minimum(*evidence_sums(z, self.neuron_dim))
+            shares.append((1 - weaker / required).relu().view(len(self.scales), -1))
+        return torch.cat(shares, 1).mean(1)
+
+    def _report(self, listener: OnGradient, net: int, gradient: Tensor) -> None:
         listener(gradient.chunk(len(self.scales), self.neuron_dim)[net].abs().sum())

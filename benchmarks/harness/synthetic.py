@@ -1,4 +1,4 @@
-"""Data that needs no files: digits, a regression with small targets, and a Poisson equation."""
+"""Data that needs no files: digits, a regression, and a Poisson equation."""
 
 import math
 
@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from benchmarks.harness.datasets import Splits
 
-_TARGET_SPREAD = 0.03
-
 
 def digits() -> Splits:
     """1,797 images of 8 x 8 pixels. Every fifth is a test image."""
@@ -18,11 +16,11 @@ def digits() -> Splits:
     return Splits(images[~is_test], labels[~is_test], images[is_test], labels[is_test])
 
 
-def small_targets() -> Splits:
-    """A function of four of ten inputs, scaled so that even a constant prediction has a loss under 0.001."""
+def function_values(spread: float) -> Splits:
+    """A function of four of ten inputs, with no noise, scaled to this standard deviation."""
     x = torch.randn(6144, 10, generator=torch.Generator().manual_seed(0))
     y = x[:, :1].sin() + x[:, 1:2] * x[:, 2:3] + x[:, 3:4].abs()
-    y = (y - y.mean()) / y.std() * _TARGET_SPREAD
+    y = (y - y.mean()) / y.std() * spread
     return Splits(x[:5120], y[:5120], x[5120:], y[5120:])
 
 

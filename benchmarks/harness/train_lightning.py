@@ -32,9 +32,16 @@ class Supervised(LightningModule):
         return self.net(inputs)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        if self.task.model == "pinn":
-            return poisson_loss(self, batch[0])
-        return _loss(self(batch[0]), batch[1])
+        inputs, targets = batch
+        match self.task.model:
+            case "pinn":
+                return poisson_loss(self, inputs)
+            case "median":
+                return F.l1_loss(self(inputs), targets)
+            case "gaussian":
+                mean, log_variance = self(inputs).chunk(2, 1)
+                return F.gaussian_nll_loss(mean, targets, log_variance.exp())
+        return _loss(self(inputs), targets)
 
     def configure_optimizers(self) -> Any:
         optimizer, schedule = make_optimizer(self, self.task, self.method, self.batches)
@@ -93,10 +100,10 @@ def train(task: Task, method: Method, data: Splits, seed: int, bfloat16: bool) -
 @torch.no_grad()
 def _evaluate(net: nn.Module, inputs: Tensor, targets: Tensor) -> tuple[float, float]:
     outputs = torch.cat([net.eval()(batch) for batch in inputs.split(250)]).float()
-    loss = _loss(outputs, targets)
     if targets.is_floating_point():
+        loss = F.mse_loss(outputs[:, : targets.shape[1]], targets)  # leaves out a predicted variance
         return loss.item(), 1 - (loss / targets.var(0, correction=0).mean()).item()
-    return loss.item(), (outputs.argmax(1) == targets).float().mean().item()
+    return _loss(outputs, targets).item(), (outputs.argmax(1) == targets).float().mean().item()
 
 
 def _loss(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def parse_case(text: str) -> Case:
 
 def contenders(case: Case, device: torch.device) -> dict[str, Callable[[Tensor], tuple[Tensor, ...]]]:
     dim, activate = case.neuron_dim, ACTIVATIONS[case.activation]
-    rule = Options(**peers.OPTIONS).rule(bounded=True, radial=False, neurons=case.shape[dim])
+    rule = Options(**peers.OPTIONS).rule(radial=False)
     pool = Pool([rule], [case.shape[dim]], [Part(0, dim, None)])
 
     def ours(z: Tensor) -> tuple[Tensor, ...]:

@@ -1,8 +1,9 @@
-"""Chooses the layers to center."""
+"""Chooses the layers to center, and finds the output layers that they feed."""
 
 import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ebr_lightning.centering.limit import HyperplaneLayer
 from ebr_lightning.tracing import Layers, Listener, Plan, Tracer, Verdict
 from ebr_lightning.tracing.plan import NOT_LAYERS
 from ebr_lightning.tracing.selection import as_selectors, matching
+from ebr_lightning.tracing.tape import Weights
 
 # Warnings point at the caller of `center_hyperplanes`.
 _CALLER = 5
@@ -27,8 +29,8 @@ def find_sites(
     layers: Layers | None,
     noted: Mapping[nn.Module, Writes],
     targets: object,
-) -> dict[Any, Verdict]:
-    """The modules that can be centered and are new or named, each with its activation."""
+) -> tuple[dict[Any, Verdict], list[Any]]:
+    """The modules that can be centered and are new or named, each with its activation; and the new heads."""
     ran: dict[Any, None] = {}
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
@@ -36,16 +38,15 @@ def find_sites(
                 hooks.enter_context(module.register_forward_hook(lambda layer, *_: ran.setdefault(layer)))
         with Tracer(model, _Survey(), layers) as tracer, tracer.watching():
             outputs = run()
-    sites = _possible_sites(tracer.plan())
+    plan = tracer.plan()
+    sites = _possible_sites(plan)
 
     # A type or a function says which layers are meant, but not that the user will give up what they hold.
     names = [] if layers is None else [each for each in as_selectors(layers) if isinstance(each, str)]
     named = {tap for name in names for tap in matching(name, tracer.taps, "layers")}
     unnamed = [module for module, each in sites.items() if named.isdisjoint((each.source, each.site.host))]
     trainable = [layer for layer in ran if _is_trained(layer.weight)]
-    learned = trainable
-    if unnamed and not predicts(outputs, targets):
-        learned = trainable[: count_learned(trainable, noted)]
+    learned = trainable if predicts(outputs, targets) else trainable[: count_learned(trainable, noted)]
     if kept := [sites.pop(module).name for module in unnamed if module in learned]:
         warnings.warn(
             "The model does not look freshly initialised, so these layers keep their weights: "
@@ -53,7 +54,25 @@ def find_sites(
             "or pass layers='*' for all.",
             stacklevel=_CALLER - 1,
         )
-    return sites
+    # Rescaling a tied weight would change its other owner too, such as an embedding.
+    owners = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
+    free = [layer for layer in trainable[len(learned) :] if owners[layer.weight] == 1]
+    return sites, _heads(plan, sites, free)
+
+
+def _heads(plan: Plan, sites: Collection[Any], candidates: list[Any]) -> list[Any]:
+    """The candidates that are computed from a site, and feed no further `Linear` or convolution."""
+    nearest: list[set[Any]] = []  # for each entry, the last such layers on its paths from a site
+    reached, hidden = set(), set(sites)
+    for step, parents in plan.entries:
+        found = set[Any]().union(*(nearest[parent] for parent in parents))
+        layer = step.owner.module if isinstance(step, Weights) and step.owner else None
+        if isinstance(layer, HyperplaneLayer) and (found or layer in sites):
+            reached.add(layer)
+            hidden |= found - {layer}
+            found = {layer}
+        nearest.append(found)
+    return [layer for layer in candidates if layer in reached - hidden]
 
 
 def _possible_sites(plan: Plan) -> dict[Any, Verdict]:

@@ -54,11 +54,11 @@ def center_hyperplanes(
         layers: Names, globs, module types or a function of `(name, module)`. The default is all. A layer
             that a name or a glob picks is centered even if it has learned something.
         sync_ranks: In a distributed run, all ranks must call this, and all get rank 0's parameters.
-        targets: The batch's labels or values. A model that predicts them has learned, whatever its weights
-            look like. In a small network they can be the only sign of that.
+        targets: The batch's labels or values. If the values are all below 1 in size, a new output layer is
+            scaled down with them. A model that predicts them has learned, whatever its weights look like.
 
     Returns:
-        The names of the layers that were moved.
+        The names of the layers that were centered.
     """
     check_choice("sync_ranks", sync_ranks, (True, False))
     model = unwrapped(model)
@@ -82,7 +82,7 @@ def center(
     """`center_hyperplanes`, for a caller that ran `note_writes` earlier."""
     with torch.no_grad():
         with isolated(model, rewrites_weights=True):
-            sites = find_sites(model, run, layers, noted, targets)
+            sites, heads = find_sites(model, run, layers, noted, targets)
         moved = [parameter for module in sites for parameter in module.parameters()]
         with (
             isolated(model, rewrites_weights=True),
@@ -95,6 +95,10 @@ def center(
                 _orthogonalize(module)
                 hooks.enter_context(module.register_forward_hook(functools.partial(_center, pending)))
             run()
+        # A centered net's output is near 1 in size. What stays of that random start swamps small targets.
+        if (size := _size_of(targets)) < 1:
+            for parameter in {each for head in heads for each in head.parameters() if each.requires_grad}:
+                parameter.mul_(size)
         if sync_ranks and is_distributed():
             for parameter in model.parameters():
                 if parameter.requires_grad:
@@ -104,6 +108,12 @@ def center(
     # A surrounding autocast block would go on using its casts of the old weights.
     torch.clear_autocast_cache()
     return [verdict.name for verdict in sites.values()]
+
+
+def _size_of(targets: object) -> float:
+    """The largest value, as that leaves probabilities near 1. It is 1 for targets that have no size."""
+    has_size = isinstance(targets, Tensor) and targets.is_floating_point() and targets.numel() > 0
+    return (has_size and targets.nan_to_num().abs().max().item()) or 1.0  # type: ignore[attr-defined]
 
 
 def _orthogonalize(layer: HyperplaneLayer) -> None:

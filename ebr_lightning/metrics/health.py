@@ -202,7 +202,7 @@ class Evidence(NeuronMetric):
         super().__init__(**kwargs)
         check_choice("evidence", evidence, list(EVIDENCE_KINDS))
         settings = Settings(threshold=threshold, threshold_fraction=threshold_fraction)
-        self._rule = settings.rule(bounded=False, radial=evidence == "radial", neurons=1)
+        self._rule = settings.rule(radial=evidence == "radial")
         self._squash = EVIDENCE_KINDS[evidence]
 
     def compute(self) -> dict[str, Tensor]:

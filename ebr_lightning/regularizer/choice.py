@@ -11,6 +11,7 @@ from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer
 from ebr_lightning.tracing import Call, Form, Plan, Tap, Verdict
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, OUTPUT
 from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles, mask_of, rows_of
+from ebr_lightning.tracing.tape import Op, Weights
 
 
 class Pick(NamedTuple):
@@ -40,6 +41,8 @@ class Choice(NamedTuple):
     """For each layer, those that are computed from its last call."""
     depths: Mapping[Layer, int]
     """For each layer, the most penalized calls on any path through it."""
+    exits: frozenset[Layer]
+    """The layers that are the last before one of the model's heads."""
     rows: tuple[Row, ...]
 
     @property
@@ -56,7 +59,7 @@ class Choice(NamedTuple):
             squash = None if run[0].form.is_sums else kind.squash
             parts.append(Part(tuple(columns[pick.layer] for pick in run), neuron_dim, squash))  # type: ignore[arg-type]
         rules = [
-            layer.rule._replace(strength=layer.rule.strength * factor)
+            layer.rule._replace(strength=layer.strength_at(self.depths[layer]) * factor)
             for layer, factor in zip(layers, factors, strict=True)
         ]
         return Pool(rules, [layer.width for layer in layers], parts)
@@ -94,14 +97,19 @@ def choose(
         )
         if skipped is None:
             picks.append(Pick(at, verdict, layer, call.kept.form))
-    rows += [row for row in rows if row.skipped is None]  # penalized in any of its calls is penalized
     runs = _runs(picks, calls)
+    layers = {calls[pick.position].index: pick.layer for pick in picks}
+    later, depths = _order(plan, layers)
+    # A layer that is penalized in any of its calls is listed as penalized.
+    rows += [row._replace(depth=depths[row.layer]) for row in rows if row.skipped is None]
     return Choice(
         runs,
         tuple(at for at, run in enumerate(runs) if _is_irregular(run, calls[run[0].position])),
         tuple(dict.fromkeys(pick.layer for pick in picks)),
         tuple(at for at, call in enumerate(calls) if call.index not in reached),
-        *_order(plan, {calls[pick.position].index: pick.layer for pick in picks}),
+        later,
+        depths,
+        _exits(plan, layers, later),
         tuple(rows),
     )
 
@@ -170,3 +178,14 @@ def _order(plan: Plan, layers: dict[int, Layer]) -> tuple[dict[Layer, frozenset[
         if at in layers:
             depths[layers[at]] = max(depths[layers[at]], calls_up_to[at] + calls_after[at])
     return later, depths
+
+
+def _exits(plan: Plan, layers: dict[int, Layer], later: dict[Layer, frozenset[Layer]]) -> frozenset[Layer]:
+    """`Choice.exits`. A head is a product with weights that no other such product follows."""
+    heads_after: dict[int, frozenset[int]] = defaultdict(frozenset)
+    for at, (step, _) in reversed(list(enumerate(plan.entries))):
+        is_product = isinstance(step, Weights) and step.role is Op.PRODUCT
+        for parent in plan.differentiable_parents(at):
+            heads_after[parent] |= heads_after[at] or frozenset([at] * is_product)
+    heads = {layer: heads_after[at] for at, layer in sorted(layers.items())}  # of each layer's last call
+    return frozenset(layer for layer, own in heads.items() if own.difference(*map(heads.get, later[layer])))  # type: ignore[arg-type]

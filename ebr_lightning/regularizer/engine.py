@@ -97,7 +97,6 @@ class Engine:
         with DisableTorchFunction():
             scale, is_synced = self._scheduled(step), self.is_synced
             self.update_strength(step)
-            must_measure = self._follows_task and self._task.advance()
             plan, calls, choice, weightings = self._choose(loss, ignored)
             tensors, masks = self._inputs(choice, calls)
 
@@ -126,6 +125,7 @@ class Engine:
                 layers = self._rank_sum.order
             elif layers := choice.layers:
                 value, shortfall = pooled(layers, None)
+            must_measure = self._follows_task and self._task.advance()
             if not layers:
                 return self.zero()
             # Only the first batch is judged, so that a short last one is never an error.
@@ -135,7 +135,7 @@ class Engine:
                 self._batch_size_checked = bool(rows)
             self.shortfall, self._has_penalized = shortfall, True
             if must_measure and value.requires_grad:
-                self._measure(value, choice, calls)
+                self._measure(value, shortfall, choice, calls)
             return value
 
     def mark_constant(self, penalty: Tensor) -> None:
@@ -284,11 +284,14 @@ class Engine:
         largest = max(factors.values(), default=0.0)
         shares = tuple(factor / largest if largest else 1.0 for factor in factors.values())
         pool = earlier.pool if earlier and earlier.shares == shares else choice.pool(layers, shares)
-        strengths = [layer.rule.strength * factors[layer] for layer in choice.layers or layers]
+        strengths = [
+            each.strength_at(choice.depths[each]) * factors[each] for each in choice.layers or layers
+        ]
         return _Weighted(self._task.revision, pool, largest, shares, statistics.fmean(strengths or [0]))
 
-    def _measure(self, penalty: Tensor, choice: Choice, calls: list[Call]) -> None:
-        measurement, nodes = self._task.measure(penalty, choice.later), self.tracer.watcher.tape.nodes()
+    def _measure(self, penalty: Tensor, shortfall: Tensor, choice: Choice, calls: list[Call]) -> None:
+        measurement = self._task.measure(penalty, shortfall, choice.later, choice.exits)
+        nodes = self.tracer.watcher.tape.nodes()
         for position, _, layer, _ in choice.picks:
             call = calls[position]
             on_gradient(call.kept, nodes.get(call.index), measurement.listener(layer, position))

@@ -1,21 +1,23 @@
-"""Makes the default strength follow the task, so that the size of the loss does not matter.
+"""Makes the default strength follow the task: the size of its loss, and how much its network needs help.
 
 The value of a loss says little, as it may hold a constant or cross zero. Its gradient does not have that
 problem, so that is what is measured: where it enters the last penalized layers that it reaches, and so before
 any penalty has been added to it.
+
+The penalty also pulls on healthy neurons, which costs a precise fit. So it backs off while the shortfall is
+small, and returns when it grows.
 """
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ebr_lightning._core.ranks import gathered
-from ebr_lightning.options import UNBOUNDED_STRENGTH, default_strength
 from ebr_lightning.regularizer.table import Layer
 
 # Makes the factor about 1 for cross-entropy, early in training.
@@ -25,27 +27,37 @@ GAIN = 2.0
 # penalty would stay as large a part of it as ever, and a regression would never get precise.
 RETREAT = 2
 
+# The need rises at a mean shortfall above this, and falls at one below half of it. A tanh net that fits well
+# has many neurons with little evidence, whereas a ReLU without evidence is lost.
+BOUNDED_TOLERANCE, UNBOUNDED_TOLERANCE = 0.5, 0.1
+# It moves by this ratio at each measurement, between the least need and 1.
+NEED_STEP, LEAST_NEED = 2**0.5, 2**-10
+
+# More bounded layers than this can saturate and collapse with no shortfall to warn of it.
+SAFE_DEPTH = 10
+
 # Each measurement waits for the GPU. The interval is a prime, so that losses that take turns all get theirs.
 _FIRST_STEPS, _INTERVAL = 16, 13
-# One odd batch moves the estimate by this ratio at most.
+# One odd batch moves the size by this ratio at most.
 _MAX_CHANGE = 4.0
 
-
-# With fewer layers than this, a network of bounded units seldom dies. It fits a smooth function best with
-# some hyperplanes outside its data, and a loss such as L1 has a gradient that never falls. So it gets less.
-_DEEP = 5
-# Its factor also stops rising after so many steps: a likelihood's gradient grows as the fit gets precise.
-_EARLY_STEPS = 200
-
-Listener = Callable[[Tensor], None]
+OnGradient = Callable[[Tensor], None]
+# For each layer's label: the size of the loss's gradient, and the shortfall as a multiple of the tolerance.
+Reading = dict[str, tuple[float, float]]
 
 
-class _Size(NamedTuple):
-    """The length of the loss's gradient, summed over rows."""
-
-    smoothed: float = 0.0
+class _Estimate(NamedTuple):
+    size: float = 0.0
+    """The length of the loss's gradient, summed over rows and smoothed over steps."""
     peak: float = 0.0
-    early_peak: float = 0.0
+    """The largest size so far. It is 0 in a first guess, which the next regular reading replaces."""
+    need: float = 1.0
+
+    def updated(self, size: float, shortfall: float) -> "_Estimate":
+        if self.size and self.peak:  # go halfway, on a logarithmic scale
+            size = self.size * min(max(math.sqrt(size / self.size), 1 / _MAX_CHANGE), _MAX_CHANGE)
+        need = self.need * (NEED_STEP if shortfall > 1 else 1 / NEED_STEP if shortfall < 0.5 else 1)
+        return _Estimate(size, max(size, self.peak), min(max(need, LEAST_NEED), 1))
 
 
 class TaskScale:
@@ -55,104 +67,133 @@ class TaskScale:
         self.revision = 0
         """Rises whenever the factors may have changed."""
         self._steps = 0
-        self._sizes: dict[str, _Size] = {}
+        self._estimates: dict[str, _Estimate] = {}
         self._has_no_task = False
         self._measurements: list[Measurement] = []
-        self._readings: list[dict[str, float]] | None = None
-        """Of the steps since the last update. None if none of them was due."""
+        self._readings: list[Reading] | None = None
+        """Of the steps since the last update. None if no regular measurement was due in them."""
+        self._met: set[Layer] = set()
+        self._has_newcomer = False
 
     @property
     def has_news(self) -> bool:
-        """Whether to `update`. The same on every rank."""
-        return self._readings is not None
+        """Whether to `update`."""
+        return self._readings is not None or bool(self._measurements)
 
     def factor(self, layer: Layer, depth: int) -> float:
-        """It is 0 until a gradient has been seen: too strong a first step would spoil Adam's moments."""
-        size, peak, early_peak = self._sizes.get(layer.label, _Size())
+        """It is 0 until a gradient has been seen: too strong a first step would spoil Adam's moments.
+
+        `depth` is 0 for a layer that is not running here. One that runs for the first time is measured next.
+        """
+        size, peak, need = self._estimates.get(layer.label, _Estimate())
         if not size:
+            if depth and layer not in self._met:
+                self._met.add(layer)
+                self._has_newcomer = True
             return float(self._has_no_task)
-        if layer.is_bounded and depth < _DEEP:
-            return GAIN * min(size, early_peak) * (size / peak) ** RETREAT * (depth / _DEEP) ** 4
-        factor = GAIN * size * (size / peak) ** RETREAT
-        if not layer.is_bounded and depth >= 3 * _DEEP:
-            # The rows that each layer shuts out add up with depth, so none gets more than a narrow one does.
-            factor *= min(UNBOUNDED_STRENGTH / default_strength(False, layer.width), 1)
-        return factor
+        if layer.is_bounded and depth > SAFE_DEPTH:
+            need **= (SAFE_DEPTH / depth) ** 2  # the deeper the net, the less it backs off
+        return GAIN * size * (size / (peak or size)) ** RETREAT * need
 
     def advance(self) -> bool:
         """Counts a penalty, on every rank alike. Returns whether to `measure` it."""
-        is_due = self._steps < _FIRST_STEPS or self._steps % _INTERVAL == 0
+        is_regular = self._steps < _FIRST_STEPS or self._steps % _INTERVAL == 0
         self._steps += 1
-        if is_due and self._readings is None:
+        if is_regular and self._readings is None:
             self._readings = []
+        is_due, self._has_newcomer = is_regular or self._has_newcomer, False
         return is_due
 
-    def measure(self, penalty: Tensor, later: Mapping[Layer, frozenset[Layer]]) -> "Measurement":
-        """Starts to listen to the backward pass that `penalty` will be part of. See `Choice.later`."""
-        self._measurements.append(Measurement(penalty, later, self._has_no_task))
+    def measure(
+        self,
+        penalty: Tensor,
+        shortfall: Tensor,
+        later: Mapping[Layer, frozenset[Layer]],
+        exits: Collection[Layer] = (),
+    ) -> "Measurement":
+        """Starts to listen to the backward pass that `penalty` will be part of. See `Choice`."""
+        self._measurements.append(Measurement(penalty, shortfall, later, exits, self._has_no_task))
         return self._measurements[-1]
 
     def update(self, is_synced: bool) -> None:
         """Takes in what was measured. With `is_synced`, all ranks must call this."""
+        if self._readings is None:
+            # Other ranks may not have met the newcomer, so they cannot be asked.
+            self._estimates, self._measurements = self._with_first_guesses(), []
+            self.revision += 1
+            return
         readings = self._collected()
         self._readings, self._measurements = None, []
         if is_synced:
             readings = [each for theirs in gathered(readings) for each in theirs]
-        found = defaultdict(list)
-        for reading in readings:
-            for layer, size in reading.items():
-                found[layer].append(size)
-        for layer, sizes in found.items():
-            (size, peak, early_peak), new = self._sizes.get(layer, _Size()), statistics.fmean(sizes)
-            # Halfway on a logarithmic scale.
-            size = size * min(max(math.sqrt(new / size), 1 / _MAX_CHANGE), _MAX_CHANGE) if size else new
-            is_early = self._steps <= _EARLY_STEPS or not early_peak
-            self._sizes[layer] = _Size(size, max(size, peak), max(size, peak) if is_early else early_peak)
+        for label, means in _averaged(readings).items():
+            self._estimates[label] = self._estimates.get(label, _Estimate()).updated(*means)
         if readings:  # if the penalty goes to backward alone, there is nothing to be in proportion to
-            self._has_no_task = not self._sizes
+            self._has_no_task = not self._estimates
             self.revision += 1
 
     def state_dict(self) -> dict[str, Any]:
+        is_regular = self._readings is not None
+        estimates = self._estimates if is_regular else self._with_first_guesses()
         return {
             "steps": self._steps,
-            "sizes": {layer: list(size) for layer, size in self._sizes.items()},
+            "estimates": {label: list(each) for label, each in estimates.items()},
             "has_no_task": self._has_no_task,
-            "readings": None if self._readings is None else self._collected(),
+            "readings": self._collected() if is_regular else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps, self._has_no_task = state["steps"], state["has_no_task"]
-        self._sizes = {layer: _Size(*size) for layer, size in state["sizes"].items()}
+        self._estimates = {label: _Estimate(*each) for label, each in state["estimates"].items()}
         self._readings, self._measurements = state["readings"], []
+        self._met.clear()
         self.revision += 1
 
-    def _collected(self) -> list[dict[str, float]]:
+    def _collected(self) -> list[Reading]:
         readings = [measurement.reading() for measurement in self._measurements]
         return [*(self._readings or ()), *(each for each in readings if each is not None)]
+
+    def _with_first_guesses(self) -> dict[str, _Estimate]:
+        guesses = {label: _Estimate(size) for label, (size, _) in _averaged(self._collected()).items()}
+        return guesses | self._estimates
+
+
+def _averaged(readings: list[Reading]) -> Reading:
+    found = defaultdict(list)
+    for reading in readings:
+        for label, pair in reading.items():
+            found[label].append(pair)
+    return {label: tuple(map(statistics.fmean, zip(*pairs, strict=True))) for label, pairs in found.items()}  # type: ignore[misc]
 
 
 class Measurement:
     """Of one backward pass. It holds a few numbers, and no graph."""
 
-    def __init__(self, penalty: Tensor, later: Mapping[Layer, frozenset[Layer]], had_no_task: bool) -> None:
-        self._later, self._had_no_task = later, had_no_task
+    def __init__(
+        self,
+        penalty: Tensor,
+        shortfall: Tensor,
+        later: Mapping[Layer, frozenset[Layer]],
+        exits: Collection[Layer],
+        had_no_task: bool,
+    ) -> None:
+        self._later, self._exits, self._had_no_task = later, exits, had_no_task
+        self._shortfall = shortfall.detach().clone()
         self._totals: dict[tuple[Layer, int], Tensor] = {}
         self._weight: Tensor | None = None
         penalty.register_hook(self._note_weight)
 
-    def listener(self, layer: Layer, call: int) -> Listener:
+    def listener(self, layer: Layer, call: int) -> OnGradient:
         """Takes the summed magnitudes of the gradient of one call's output."""
         return lambda total: self._totals.__setitem__((layer, call), total)
 
-    def reading(self) -> dict[str, float] | None:
-        """By layer. Empty if no loss took part, and None if backward did not run, or overflowed."""
+    def reading(self) -> Reading | None:
+        """Empty if no loss took part, and None if backward did not run, or overflowed."""
         if self._weight is None:
             return None
-        device = self._weight.device
-        weight, *totals = torch.stack(
-            [each.to(device) for each in (self._weight, *self._totals.values())]
-        ).tolist()
-        if not (weight and all(map(math.isfinite, (weight, *totals)))):
+        tensors = self._weight, self._shortfall, *self._totals.values()
+        weight, shortfall, *totals = torch.stack([each.to(self._weight.device) for each in tensors]).tolist()
+        if not (weight and all(map(math.isfinite, (weight, shortfall, *totals)))):
             return None
         own: dict[Layer, float] = defaultdict(float)
         for (layer, _), total in zip(self._totals, totals, strict=True):
@@ -163,13 +204,15 @@ class Measurement:
         if all(self._later[layer] for layer in own) and (self._had_no_task or not reached):
             return {}
         last = [layer for layer in own if layer in reached and reached.isdisjoint(self._later[layer])]
-        # Each counts for the layers before it, and for any after it that the loss does not reach.
-        return {
-            layer.label: sum(
-                own[each] for each in last if each == layer or each in later or layer in self._later[each]
-            )
-            for layer, later in self._later.items()
-        }
+        found = {}
+        for layer, later in self._later.items():
+            # A last layer counts for those before it, and for any after it that the loss does not reach.
+            related = [each for each in last if each == layer or each in later or layer in self._later[each]]
+            # The last layers may be in a lightly weighted head, while the main loss enters before them.
+            at_exits = [own[each] for each in self._exits if each == layer or each in later]
+            tolerance = BOUNDED_TOLERANCE if layer.is_bounded else UNBOUNDED_TOLERANCE
+            found[layer.label] = max([sum(own[each] for each in related), *at_exits]), shortfall / tolerance
+        return found
 
     def _note_weight(self, gradient: Tensor) -> None:
         self._weight = gradient.detach().clone()

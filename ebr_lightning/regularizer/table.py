@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ebr_kernels import Rule
-from ebr_lightning.options import Options, Settings
+from ebr_lightning.options import Options, Settings, default_strength
 from ebr_lightning.tracing import Tap, Tracer, Verdict
 from ebr_lightning.tracing.axes import NO_WEIGHTS as FROZEN
 from ebr_lightning.tracing.selection import matching
@@ -29,6 +29,12 @@ class Layer(NamedTuple):
     def label(self) -> str:
         return f"{self.name} ({self.activation})"
 
+    def strength_at(self, depth: int) -> float:
+        """Before `TaskScale`'s factor. The depth is no field, as it may differ between steps and ranks."""
+        if self.follows_task:
+            return default_strength(self.is_bounded, self.width or 1, max(depth, 1))
+        return self.rule.strength
+
 
 class Row(NamedTuple):
     layer: Layer
@@ -36,17 +42,15 @@ class Row(NamedTuple):
     backend: str
     skipped: str | None
     note: str | None
+    depth: int = 0
 
     def cells(self) -> tuple[str, ...]:
         name, activation, width, rule, follows_task, _ = self.layer
         threshold = (
             f"{rule.threshold:g} rows" if rule.threshold else f"{rule.threshold_fraction:.3g} of the rows"
         )
-        status = (
-            f"skipped: {self.skipped}"
-            if self.skipped
-            else f"strength {rule.strength:.3g}{' x task' * follows_task}, threshold {threshold}"
-        )
+        strength = f"{self.layer.strength_at(self.depth):.3g}{' x task' * follows_task}"
+        status = f"skipped: {self.skipped}" if self.skipped else f"strength {strength}, threshold {threshold}"
         return (
             name,
             activation,
@@ -86,7 +90,7 @@ class Table:
         for taps, changes in self._overrides:
             if verdict.source in taps or host in taps:
                 settings = settings.overridden(changes)
-        rule = settings.rule(kind.bounded, kind.radial, width or 1)
+        rule = settings.rule(kind.radial)
         layer = Layer(verdict.name, kind.name, width, rule, settings.strength is None, kind.bounded)
         if is_penalized:
             self._penalized[layer[:2]] = layer

@@ -54,6 +54,73 @@ def test_every_hidden_layer_of_a_deep_net_ends_up_in_the_data(activation, mean, 
     assert_untouched(model)
 
 
+class TwoHeads(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Conv1d(6, 32, 1), activation, nn.Conv1d(32, 32, 1), activation)
+        self.values, self.aside = nn.Conv1d(32, 2, 1), nn.Conv1d(6, 2, 1)
+        self.neck, self.plain = nn.Linear(32, 32), nn.Linear(32, 4, bias=False)
+
+    def forward(self, x):
+        hidden = self.trunk(x)
+        return self.values(hidden), self.plain(self.neck(hidden.mean(2))), self.aside(x)
+
+
+@pytest.mark.parametrize(
+    ("values", "scale"),
+    [
+        ([0.01, -0.02], 0.02),
+        ([0.01, torch.nan], 0.01),
+        ([0.0, 1.0], 1),
+        ([0.0, 0.0], 1),
+        ([0.1, 9], 1),
+        ([0, 3], 1),
+    ],
+)
+def test_the_heads_are_scaled_down_with_small_targets(values, scale):
+    model, x = TwoHeads(nn.ReLU()), torch.randn(64, 6, 2)
+    twin = copy.deepcopy(model)
+    center_hyperplanes(twin, x)
+    center_hyperplanes(model, x, targets=torch.tensor(values).repeat(32))
+    for found, plain, factor in zip(model(x), twin(x), (scale, scale, 1), strict=True):
+        torch.testing.assert_close(found / factor, plain)
+    assert_same_weights(model.neck, twin.neck, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", ["frozen", "tied", "trained"])
+def test_a_head_that_is_not_centerings_to_change_stays(kind):
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)), torch.randn(64, 16)
+    head = model[2].requires_grad_(kind != "frozen")
+    if kind == "tied":
+        model[1].table = head.weight
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(100 * (kind == "trained")):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), x).backward()
+        optimizer.step()
+    before = copy.deepcopy(head)
+    assert center_hyperplanes(model, x, layers="0", targets=x / 100) == ["0"]
+    assert_same_weights(head, before, tolerance=0)
+
+
+def test_centering_does_not_hurt_a_regression_with_small_targets():
+    def error(is_centered):
+        torch.manual_seed(0)
+        x = torch.randn(1024, 6)
+        y = 0.03 * (x[:, :1].sin() + x[:, 1:2] * x[:, 2:3])
+        model = nn.Sequential(nn.Linear(6, 48), nn.ReLU(), nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 1))
+        if is_centered:
+            center_hyperplanes(model, x[:128], targets=y[:128])
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+        for rows in torch.randint(768, (300, 128)):
+            optimizer.zero_grad()
+            F.mse_loss(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+        return F.mse_loss(model(x[768:]), y[768:]).item()
+
+    assert error(True) < 1.1 * error(False)
+
+
 def test_convolutions_are_centered_by_channel_and_normalised_layers_are_left():
     model = nn.Sequential(
         *(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.Tanh()),

@@ -35,10 +35,10 @@ def test_the_first_step_measures_and_the_second_follows(size):
     first = model[0](x)
     second = model[2](first.tanh())
     loss = 7 * model[4](hidden := second.tanh()).square().mean()
-    strength = default_strength(True, 12) * GAIN * size_of(loss, hidden) * (2 / 5) ** 4
-    penalty = sum(reference_penalty(z, strength=strength, threshold_fraction=0.2) for z in (first, second))
+    strength = default_strength(True, 12, 2) * GAIN * size_of(loss, hidden)
+    penalty = sum(reference_penalty(z, strength=strength, threshold_fraction=0.4) for z in (first, second))
     expected = [gradients(model, 7 * model(x).square().mean()), gradients(model, loss + penalty)]
-    with EvidenceRegularizer(model, **DEFAULTS) as regularizer:
+    with EvidenceRegularizer(model, threshold_fraction=0.4) as regularizer:
         for each in expected:
             assert_near(gradients(model, 7 * model(x).square().mean() + regularizer.penalty()), each)
         assert regularizer.strength == pytest.approx(strength, rel=1e-5)
@@ -106,11 +106,13 @@ def test_each_tower_follows_its_own_loss_and_an_explicit_strength_none():
     towers, x = nn.ModuleList([mlp(), mlp(), mlp()]), torch.randn(64, 3)
     scales, expected = (1e-4, 1e3, 5.0), []
     for tower, scale, strength in zip(towers, scales, (None, None, 0.3), strict=True):
-        with EvidenceRegularizer(tower, strength=strength) as regularizer:
+        with EvidenceRegularizer(tower, strength=strength, threshold_fraction=0.4) as regularizer:
             for _ in range(2):
                 alone = gradients(tower, scale * tower(x).square().mean() + regularizer.penalty())
         expected.append(alone)
-    with EvidenceRegularizer(towers, overrides={"2": {"strength": 0.3}}) as regularizer:
+    with EvidenceRegularizer(
+        towers, threshold_fraction=0.4, overrides={"2": {"strength": 0.3}}
+    ) as regularizer:
         for _ in range(2):
             loss = sum(scale * tower(x).square().mean() for tower, scale in zip(towers, scales, strict=True))
             together = gradients(towers, loss + regularizer.penalty())
@@ -131,7 +133,7 @@ def test_a_penalty_with_no_loss_has_the_plain_default():
         for _ in range(4):
             model(torch.randn(64, 3))
             regularizer.penalty().backward()
-    assert regularizer.strength == pytest.approx(default_strength(True, 12))
+    assert regularizer.strength == pytest.approx(default_strength(True, 12, 2))
 
 
 def test_an_overflow_is_ignored():
@@ -140,7 +142,7 @@ def test_an_overflow_is_ignored():
         for scale in (1, 1, 1e39, 1):
             ((model(x).square().mean() + regularizer.penalty()) * scale).backward()
             strengths.append(regularizer.strength)
-    assert strengths[3] == pytest.approx(strengths[1])
+    assert strengths[3] == strengths[2] > 0
 
 
 def test_one_outlier_moves_the_strength_little():
@@ -254,11 +256,12 @@ def test_the_loss_need_not_read_the_last_activation(build, prediction):
     assert large == pytest.approx(1e5 * small, rel=1e-3)
 
 
-def test_a_shallow_tanh_net_under_a_loss_whose_gradient_never_falls():
+@pytest.mark.parametrize("depth", [2, 6])
+def test_a_tanh_net_under_a_loss_whose_gradient_never_falls(depth):
     def error(seed, strength):
         torch.manual_seed(seed)
         x = torch.rand(256, 2) * 2 - 1
-        y, model = 2 * (3 * x[:, :1]).sin() * x[:, 1:], mlp(sizes=(2, 32, 32, 1))
+        y, model = 2 * (3 * x[:, :1]).sin() * x[:, 1:], mlp(sizes=(2, *[32] * depth, 1))
         optimizer = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)
         with EvidenceRegularizer(model, strength=strength) as regularizer:
@@ -272,10 +275,73 @@ def test_a_shallow_tanh_net_under_a_loss_whose_gradient_never_falls():
     assert sum(error(seed, None) for seed in range(3)) < 1.1 * sum(error(seed, 0) for seed in range(3))
 
 
-@pytest.mark.parametrize(("depth", "base"), [(14, 0.0003 * 32), (15, 0.003)])
-def test_a_very_deep_relu_net_gets_a_narrow_ones_base(depth, base):
-    model = mlp(nn.ReLU, (3, *[32] * depth, 1))
-    strength = settled_strength(model, lambda net, x: net(x).sum())
-    # Each of the 64 rows sends the head's weights back as its gradient.
-    size = 64 * model[-1].weight.abs().sum().item() / math.sqrt(32)
-    assert strength == pytest.approx(base * GAIN * size, rel=1e-4)
+def strengths_of(model, inputs, **options):
+    """At each step, as a multiple of `GAIN` times the size of the gradient. The weights do not move."""
+    found = []
+    with EvidenceRegularizer(model, **options) as regularizer:
+        for x in inputs:
+            (model(x).sum() + regularizer.penalty()).backward()
+            # Each row sends the head's weights back as its gradient.
+            size = len(x) * model[-1].weight.abs().sum().item() / math.sqrt(model[-1].in_features)
+            found.append(regularizer.strength / GAIN / size)
+        return found, regularizer.summary()
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_the_strength_fades_while_neurons_have_evidence_and_returns_when_they_lose_it(activation):
+    model, varied, constant = mlp(activation, (3, 20, 1)), 9 * torch.randn(64, 3), torch.ones(64, 3)
+    found = strengths_of(model, [varied] * 100 + [constant] * 280)[0]
+    base = 0.1 if activation is nn.Tanh else 0.2
+    assert found[2:17:2] == pytest.approx([base / 2**each for each in range(1, 9)], rel=1e-4)
+    assert found[99] == pytest.approx(base / 1024, rel=1e-4)
+    assert found[120] == pytest.approx(base / 512, rel=1e-4)  # after the measurements at steps 104 and 117
+    assert found[-1] == pytest.approx(base, rel=1e-4)
+
+
+@pytest.mark.parametrize(("depth", "share"), [(10, 2**-10), (20, 2**-2.5)])
+def test_a_deep_tanh_net_keeps_some_strength_however_healthy(depth, share):
+    model = mlp(sizes=(3, *[8] * depth, 1))
+    for layer in model[:-1:2]:
+        nn.init.orthogonal_(layer.weight, 2)
+        nn.init.zeros_(layer.bias)
+    assert strengths_of(model, [torch.randn(64, 3)] * 70)[0][-1] == pytest.approx(0.2 * share, rel=1e-4)
+
+
+@pytest.mark.parametrize(("depth", "base"), [(2, 0.2), (4, 0.1), (20, 0.004)])
+def test_the_table_shows_the_base_that_is_used(depth, base):
+    found, table = strengths_of(mlp(nn.ReLU, (3, *[20] * depth, 1)), [torch.ones(64, 3)] * 3)
+    assert found[-1] == pytest.approx(base, rel=1e-4)
+    assert table.count(f"strength {base} x task") == depth
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_layer_that_joins_late_is_measured_at_once(resumes):
+    towers, x = nn.ModuleList([mlp(), mlp()]), torch.ones(64, 3)
+    with EvidenceRegularizer(towers[1]) as regularizer:
+        for _ in range(2):
+            expected = gradients(towers[1], 1e-3 * towers[1](x).sum() + regularizer.penalty())
+    with EvidenceRegularizer(towers) as regularizer:
+        for _ in range(17):
+            (towers[0](x).sum() + regularizer.penalty()).backward()
+        for _ in range(2):
+            if resumes:
+                regularizer.load_state_dict(regularizer.state_dict())
+            found = gradients(towers[1], 1e-3 * towers[1](x).sum() + regularizer.penalty())
+    assert_near(found, expected)
+
+
+def test_a_lightly_weighted_hidden_head_leaves_the_trunk_its_strength():
+    def forward(m, x, note):
+        hidden = m.trunk(x).tanh()
+        return m.main(hidden), m.side(hidden)
+
+    model, x = Model(forward, trunk=mlp(sizes=(3, 8, 3)), main=nn.Linear(3, 1), side=mlp()), torch.ones(64, 3)
+    found = []
+    for weight in (0, 1e-6):
+        with EvidenceRegularizer(model) as regularizer:
+            for _ in range(2):
+                main, side = model(x)
+                loss = main.sum() + weight * side.sum() if weight else main.sum()
+                last = gradients(model.trunk, loss + regularizer.penalty(loss=loss))
+        found.append(last)
+    assert_near(*found)

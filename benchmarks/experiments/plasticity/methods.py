@@ -9,7 +9,7 @@ OPTIMIZERS = ("Adam", "SGD")
 
 # The setting that the method card advises. It is the same on every problem.
 CONTINUAL_STRENGTH = 0.3
-CONTINUAL = f"EBR, strength {CONTINUAL_STRENGTH}"
+CONTINUAL = "EBR, continual"
 
 # A learning rate and a knob.
 Setting = tuple[float, float]
@@ -31,7 +31,7 @@ METHODS = {
     "LayerNorm": Method(layer_norm=True),
     "LayerNorm, L2 Init": Method(remedy=remedies.L2Init, layer_norm=True, knob=_both(0.003)),
     "EBR, default": Method(remedy=remedies.DefaultPenalty),
-    CONTINUAL: Method(remedy=remedies.Penalty, knob=_both(CONTINUAL_STRENGTH), is_knob_fixed=True),
+    CONTINUAL: Method(remedy=remedies.ContinualPenalty, knob=_both(CONTINUAL_STRENGTH), is_knob_fixed=True),
     "EBR, tuned": Method(remedy=remedies.Penalty, knob=_both(0.1)),
 }
 

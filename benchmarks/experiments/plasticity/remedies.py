@@ -64,9 +64,13 @@ class Remedy:
 class DefaultPenalty(Remedy):
     """What `EBRCallback()` adds. One net takes the library's regularizer, and a stack its function."""
 
+    threshold_fraction: float | None = None
+
     def start(self) -> None:
         if self.model.nets == 1:
-            self.regularizer = EvidenceRegularizer(self.model, strength=self.knobs[0] or None)
+            self.regularizer = EvidenceRegularizer(
+                self.model, strength=self.knobs[0] or None, threshold_fraction=self.threshold_fraction
+            )
         self.defaults = DefaultPenalties(self.model.nets, is_bounded=False, neuron_dim=1)
 
     def penalized(self, loss: Tensor, hidden: Sequence[Tensor]) -> Tensor:
@@ -81,7 +85,14 @@ class Penalty(DefaultPenalty):
 
     def of_stack(self, hidden: Sequence[Tensor]) -> Tensor:
         strengths = torch.tensor(self.knobs)
-        return sum(scaled_penalty(z, strengths, neuron_dim=1, strength=1.0) for z in hidden)
+        settings = {"strength": 1.0, "threshold_fraction": self.threshold_fraction}
+        return sum(scaled_penalty(z, strengths, neuron_dim=1, **settings) for z in hidden)
+
+
+class ContinualPenalty(Penalty):
+    """The same, with the threshold that the method card advises for continual learning."""
+
+    threshold_fraction = 0.07
 
 
 class WeightDecay(Remedy):
