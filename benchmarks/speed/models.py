@@ -54,6 +54,18 @@ class Mlp(Network):
         return self.head(x)
 
 
+class Chain(Mlp):
+    """The same network as one `nn.Sequential`. A peer has to loop over its layers."""
+
+    def __init__(self, sizes: Sequence[int], activation: type[nn.Module]) -> None:
+        super().__init__(sizes, activation())
+        layers = [each for layer in self.hidden for each in (layer, activation())]
+        self.layers = nn.Sequential(*layers, self.head)
+
+    def logits(self, x: Tensor, kept: list[Tensor]) -> Tensor:
+        return self.layers(x) if self.peer is None else super().logits(x, kept)
+
+
 class ResNet(Network):
     """ResNet-50 when `depths` is (3, 4, 6, 3)."""
 

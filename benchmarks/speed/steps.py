@@ -26,7 +26,7 @@ from tqdm import tqdm
 from benchmarks.harness.tables import publish
 from benchmarks.harness.timing import added, common_arguments, environment, interleaved, rounds_within
 from benchmarks.speed import peers
-from benchmarks.speed.models import Mlp, Network, ResNet, Transformer
+from benchmarks.speed.models import Chain, Mlp, Network, ResNet, Transformer
 from benchmarks.speed.plots import plot_added_time
 from ebr_lightning import EBRCallback, EBRMixin, EvidenceRegularizer
 
@@ -55,6 +55,8 @@ def cases(device: torch.device) -> dict[str, Case]:
         "2x256 nn.ReLU, batch 256": Case(lambda: Mlp([17, 256, 256], nn.ReLU()), (256, 17)),
         "2x64 nn.Tanh, batch 64": Case(lambda: Mlp([11, 64, 64], nn.Tanh()), (64, 11)),
         "7x96 relu, batch 200": mlp([40] + [96] * 7, "relu", 200),
+        "Sequential 12x48 GELU, batch 64": Case(lambda: Chain([30] + [48] * 12, nn.GELU), (64, 30)),
+        "Sequential 3x128 ReLU, batch 128": Case(lambda: Chain([60] + [128] * 3, nn.ReLU), (128, 60)),
     }
     if device.type == "cpu":
         return launch_bound | {

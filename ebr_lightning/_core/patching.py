@@ -54,6 +54,10 @@ class Patch:
         else:
             attributes[self._name] = self.replaced
 
+    def is_outermost(self) -> bool:
+        """Whether the method is as this patch has left it, on or off."""
+        return self.owner.__dict__.get(self._name) is (self._stand_in if self.is_on else None)
+
     def beneath(self) -> list["Patch"]:
         """The patches of the same method that were on before this one."""
         return _stack(self.replaced)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +54,10 @@ backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # Counts the in-place writes to a tensor's memory.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
+_around_forward = operator.attrgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks", "_compiled_call_impl"
+)
+
 fused_weight_norm = torch._weight_norm
 # The function in `torch` that a `GradScaler` calls before each optimizer step.
 UNSCALE_GRADIENTS = "_amp_foreach_non_finite_check_and_unscale_"
@@ -67,6 +71,13 @@ def in_backward() -> bool:
 def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
     """The module's own parameters and buffers by name. Unlike `setattr`, they take any tensor as a weight."""
     return module._parameters, module._buffers
+
+
+def call_forward_directly(modules: Iterable[nn.Module]) -> bool:
+    """Whether calling these modules runs their `forward` and nothing else, such as a hook."""
+    if nn.modules.module._has_any_global_hook() or torch._C._get_tracing_state():
+        return False
+    return not any(map(any, map(_around_forward, modules)))
 
 
 def wrapped_module(wrapper: nn.Module) -> nn.Module | None:

@@ -37,6 +37,8 @@ class Choice(NamedTuple):
     layers: tuple[Layer, ...]
     waiting: tuple[int, ...]
     """The positions of the calls that the loss does not reach."""
+    skipped: tuple[int, ...]
+    """The positions of the calls that it reaches, and whose kept tensor it has no use for."""
     later: Mapping[Layer, frozenset[Layer]]
     """For each layer, those that are computed from its last call."""
     depths: Mapping[Layer, int]
@@ -105,8 +107,13 @@ def choose(
     return Choice(
         runs,
         tuple(at for at, run in enumerate(runs) if _is_irregular(run, calls[run[0].position])),
-        tuple(dict.fromkeys(pick.layer for pick in picks)),
+        tuple(dict.fromkeys(pick.layer for run in runs for pick in run)),
         tuple(at for at, call in enumerate(calls) if call.index not in reached),
+        tuple(
+            at
+            for at, call in enumerate(calls)
+            if call.kept and call.index in reached and call.index not in layers
+        ),
         later,
         depths,
         _exits(plan, layers, later),

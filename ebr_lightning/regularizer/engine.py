@@ -263,6 +263,8 @@ class Engine:
         return plan, calls, choice, weightings
 
     def _inputs(self, choice: Choice, calls: list[Call]) -> tuple[list[Tensor], list[Tensor | None]]:
+        for position in choice.skipped:
+            self.recorder.was_overwritten(calls[position].kept)
         kept = [calls[run[0].position].kept for run in choice.runs]
         tensors = [each.tensor for each in kept]
         if [*map(version_of, tensors)] != [each.version for each in kept]:

@@ -107,9 +107,10 @@ class Recorder(Listener):
         return activate(z), Kept(tensor, INPUT, was_freed, guard=guard, small_place=place_if_small)
 
     def shortcut(self, kept: Kept | None) -> Keep | None:
-        is_learning = kept is not None and kept.guard is not None and kept.guard.copied_at is not None
-        if kept is None or kept.small_place is None or is_learning:
-            return None
+        if kept is None:
+            return lambda tape, z: None
+        if kept.small_place is None or (kept.guard is not None and kept.guard.copied_at is not None):
+            return None  # it is fused, or this step has yet to show whether its input gets overwritten
         place, is_copied = kept.small_place, kept.guard is None
         may_begin_pass = self._model is not None
 
@@ -152,17 +153,20 @@ class Recorder(Listener):
         """For a call that is about to be penalized."""
         if kept.deferred is not None:
             return self._debts.track(kept.deferred, kept.tensor, layer)
-        if kept.guard is not None or kept.version is not None:
-            counter, version, place = kept.guard or (kept.tensor, kept.version, None)
-            is_overwritten = version_of(counter) != version
-            if place is not None:
-                self._is_overwritten[place] = is_overwritten or self._is_overwritten.get(place, False)
-            elif is_overwritten:
-                raise RuntimeError(
-                    f"The pre-activations of {layer} were modified in place in this step, though not in "
-                    "earlier ones. Make that operation out of place."
-                )
+        if self.was_overwritten(kept):
+            raise RuntimeError(
+                f"The pre-activations of {layer} were modified in place in this step, though not in earlier "
+                "ones. Make that operation out of place."
+            )
         return kept.tensor
+
+    def was_overwritten(self, kept: Kept) -> bool:
+        """Whether the kept values are lost. If they are a copy, this learns whether later steps need one."""
+        counter, version, copied_at = kept.guard or (kept.tensor, kept.version, None)
+        has_changed = version is not None and version_of(counter) != version
+        if copied_at is not None:
+            self._is_overwritten[copied_at] = has_changed or self._is_overwritten.get(copied_at, False)
+        return has_changed and copied_at is None
 
     def drop_freed_passes(self, tape: Tape) -> None:
         """A pass that went to backward without a penalty must neither pile up nor join the next one."""
@@ -206,7 +210,7 @@ class Recorder(Listener):
             self._fused_in_checkpoint.add(site.host)
         with DisableTorchFunction():
             kept = z
-            if not fuses or not (kind.in_place or (kind.fused and kind.fused.saves_output)):
+            if not fuses or not (kind.in_place or kind.gives_evidence):
                 kept, guard = self._protected(place, kind, z)
             kept, neuron_dim, rows = rows_of(kept, axes, mask)
             if fuses:

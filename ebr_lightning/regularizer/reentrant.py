@@ -81,4 +81,4 @@ class Debts:
 
 
 def _place(watcher: Watcher) -> tuple:
-    return watcher.host, watcher.latest, watcher.activations_since
+    return watcher.host, watcher.place.latest, watcher.place.activations_since

@@ -31,6 +31,11 @@ class Kind(NamedTuple):
         return self.squash.curve == "identity"
 
     @property
+    def gives_evidence(self) -> bool:
+        """Whether its output alone gives the evidence and its derivative, as a tanh's does."""
+        return self.fused is not None and self.fused.saves_output
+
+    @property
     def may_gate(self) -> bool:
         """Whether models use it to make a factor or a scale, and not only features."""
         return self.bounded or self.name in ("softplus", "relu6", "topk")

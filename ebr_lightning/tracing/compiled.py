@@ -21,6 +21,7 @@ from ebr_lightning.tracing.masks import mask_in_call
 from ebr_lightning.tracing.modes import active_watchers, unwatched
 from ebr_lightning.tracing.operations import operation_of, tensors_in
 from ebr_lightning.tracing.program import Line, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
+from ebr_lightning.tracing.repeats import Repeater
 from ebr_lightning.tracing.tape import Call, Entry, Flow, Op, Site, Tag, Weights, new_record
 from ebr_lightning.tracing.taps import Tap, make_taps
 from ebr_lightning.tracing.watcher import Watcher
@@ -141,7 +142,7 @@ class _WatchedGraph:
             watcher.tape.end_pass()
         return outputs[: len(self._outputs)]
 
-    def _write(self, watcher: Watcher, args: tuple, tags: list[Tag | None], outputs: Any) -> None:
+    def _write(self, watcher: Repeater, args: tuple, tags: list[Tag | None], outputs: Any) -> None:
         tape, exported = watcher.tape, watcher.listener.exported
         key = self, len(tape.entries), watcher.host, *tags, *[id(args[at]) for at in self._fixed]
         recording = watcher.remembered.get(key)

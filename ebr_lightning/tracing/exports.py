@@ -18,7 +18,7 @@ from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED, Axes
 from ebr_lightning.tracing.gauges import add_gauge
 from ebr_lightning.tracing.listener import Form
 from ebr_lightning.tracing.masks import takes_mask
-from ebr_lightning.tracing.plan import Planner
+from ebr_lightning.tracing.plan import Planner, Verdict
 from ebr_lightning.tracing.program import Entered, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
 from ebr_lightning.tracing.tape import Site
 from ebr_lightning.tracing.taps import Tap
@@ -69,7 +69,7 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
         user, node = next(
             (user, each) for user in span for each in user.all_input_nodes if reader.values.get(each) is z
         )
-        example = node.meta["example_value"]
+        example, graph = node.meta["example_value"], user.graph
         if not example.requires_grad:
             continue
         # In a replay, a call's `mask` is the line of the module that set it.
@@ -77,36 +77,48 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
         if setter is not None and id(call.mask) not in masks:
             given = Entered(*setter.args).mask
             masks[id(call.mask)] = None if given is None else _hand_out(given, reader)
-        markers = user.graph.find_nodes(op="call_function", target=mark_entry)
-        holders = [each for each in markers if _holds_mask(each, setter, reader, taps, source, site.host)]
-        verdict, in_checkpoint = verdicts.get(call.index), user.graph in reader.checkpoints
-        # Whatever the graph's inputs turn out to be, a layer's own output has its neurons on these axes.
-        is_sure = bool(
-            verdict and verdict.is_direct and source and not source.is_norm and len(site.axes) == 1
+        is_sums, may_join = _treatment(
+            site, verdicts.get(call.index), z, example, graph in reader.checkpoints
         )
-        is_large = worth_fusing(torch.empty((), dtype=z.dtype, device=example.device).expand(z.shape))
-        is_cpu, fused = example.device.type == "cpu", site.kind.fused
-        # Summing in the graph saves a GPU a pass over a large tensor, and a checkpoint its memory. On a CPU
-        # our kernels are quicker, unless the graph computes the evidence anyway, as the output of a tanh.
-        is_free = is_cpu and is_sure and fused is not None and fused.saves_output
-        is_sums = (is_free or (is_large and (in_checkpoint or not is_cpu))) and len(site.axes) == 1
-        is_sums = is_sums and bool(holders)
-        with user.graph.inserting_before(user):
-            if is_sums:
-                holder = Entered(*holders[0].args)
-                mask = holder.mask if takes_mask(taps[id(reader.values[holder.token])], site) else None
-                curve = tuple(site.kind.squash), tuple(fused) if fused and fused.saves_output else None
-                tensor = user.graph.call_function(_sums, (node, mask, site.axes[0], *curve))
+        markers = graph.find_nodes(op="call_function", target=mark_entry) if is_sums else ()
+        holder = next(
+            (each for each in markers if _holds_mask(each, setter, reader, taps, source, site)), None
+        )
+        with graph.inserting_before(user):
+            if holder is None:
+                tensor = graph.call_function(_copy, (node, z.ndim == 4 and site.axes == (-3,)))
             else:
-                tensor = user.graph.call_function(_copy, (node, z.ndim == 4 and site.axes == (-3,)))
-        gauge: Any = reader.gauges.get(user.graph)
+                token, mask, *_ = Entered(*holder.args)
+                mask = mask if takes_mask(taps[id(reader.values[token])], site) else None
+                activation = tuple(site.kind.fused or ()) if site.kind.gives_evidence else None
+                tensor = graph.call_function(
+                    _sums, (node, mask, site.axes[0], (*site.kind.squash,), activation)
+                )
+        gauge: Any = reader.gauges.get(graph)
         has_slot = gauge is not None and from_end < len(reader.values[gauge])
         slot = from_end if has_slot and add_gauge(reader, line, y, gauge, from_end) else None
-        wanted = _Wanted((id(line), id(z)), site, node, tensor, is_sums, masks[id(call.mask)], slot)
-        is_cheap = is_sums or not (is_large or (is_cpu and site.width < _JOINED_FROM_WIDTH))
-        may_join = is_sure and is_cheap and not in_checkpoint and verdict and verdict.reason is None
+        wanted = _Wanted(
+            (id(line), id(z)), site, node, tensor, holder is not None, masks[id(call.mask)], slot
+        )
         groups[_fit(wanted, example) if may_join else wanted.key].append(wanted)
     return {key: export for group in groups.values() for key, export in _exported(group, reader)}
+
+
+def _treatment(
+    site: Site, verdict: Verdict | None, z: Tensor, example: Tensor, in_checkpoint: bool
+) -> tuple[bool, bool]:
+    """Whether an activation is better summed in the graph, and whether it may share an output with others."""
+    is_cpu = example.device.type == "cpu"
+    is_large = worth_fusing(torch.empty((), dtype=z.dtype, device=example.device).expand(z.shape))
+    # The graph's inputs are not known yet, but they cannot move the neurons of a product's own output.
+    is_sure = verdict is not None and verdict.is_direct and not verdict.source.is_norm and len(site.axes) == 1
+    # Summing in the graph saves a GPU a pass over a large tensor, and a checkpoint its memory. On a CPU
+    # our kernels are quicker, unless the graph has the evidence already.
+    is_sums = is_large and len(site.axes) == 1 and (in_checkpoint or not is_cpu)
+    is_sums = is_sums or (is_cpu and is_sure and site.kind.gives_evidence)
+    is_cheap_to_join = is_sums or not (is_large or (is_cpu and site.width < _JOINED_FROM_WIDTH))
+    is_layer = verdict is not None and verdict.reason is None
+    return is_sums, is_sure and is_layer and is_cheap_to_join and not in_checkpoint
 
 
 def _fit(wanted: _Wanted, example: Tensor) -> Hashable:
@@ -165,12 +177,12 @@ def _holds_mask(
     reader: Reader,
     taps: dict[int, Tap],
     source: Tap | None,
-    host: Tap,
+    site: Site,
 ) -> bool:
     """Whether this marker's mask, which may be None, is the layer's."""
     tap = taps[id(reader.values[Entered(*marker.args).token])]
     if tap.tracer.masks_differ:
-        return source is not None and tap is (host if source.own_mask is None else source)
+        return source is not None and tap is (site.host if source.own_mask is None else source)
     return marker is setter if setter else not Entered(*marker.args).sets_mask
 
 

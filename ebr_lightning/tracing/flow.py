@@ -1,5 +1,6 @@
 """Follows the batch through one PyTorch operation: writes its entry to the tape, and tags its outputs."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -97,7 +98,7 @@ class _Application:
         for position, output in enumerate(outputs):
             tag: Tag
             if self.weights and not self._meets_the_batch(output):
-                tag = self._derived_weights(is_cut, position if len(outputs) > 1 else None)
+                tag = self._derived_weights(output, is_cut, position if len(outputs) > 1 else None)
             elif self.weights or (len(self.flows) > 1 and self.name in names.WEIGHTED):
                 tag = self._through_weights(output)
             elif is_cut:
@@ -119,12 +120,14 @@ class _Application:
             return bool(self.flows)
         return output.ndim >= 2 and (self._role() is not Op.AFFINE or output.shape != self._main()[0].shape)
 
-    def _derived_weights(self, is_cut: bool, position: int | None) -> Weights:
-        role, owner, slot, _ = self._main()[1]
+    def _derived_weights(self, output: Tensor, is_cut: bool, position: int | None) -> Weights:
+        weight, (role, owner, slot, _) = self._main()
         if self.name in ("getitem", "index_select") and len(self.call.operands) > 1:
             role = Op.ROUTE  # an expert's weights, picked by a tensor
         elif self.name in ("getitem", "select", "narrow"):
             slot += (str(self.call.args[1:]).strip("(,)"),)
+        elif self.name in names.COPIES and _matrices_in(output) > _matrices_in(weight):
+            role = Op.COPIED if _matrices_in(weight) == 1 else Op.ROUTE  # copies are no ensemble's members
         elif position is not None:
             slot += (str(position),)
         return Weights(role, owner, slot, not is_cut and any(tag.is_trainable for _, tag in self.weights))
@@ -149,6 +152,7 @@ class _Application:
             is_trainable = any(each.is_trainable for _, each in self.weights)
             step = Weights(role, tag.owner, tag.slot if role is Op.PRODUCT else tag.slot[:1], is_trainable)
             axes = self._axes_of(role, weight, output) if tag.role is not Op.ROUTE else PACKED
+            axes = axes[-1:] if tag.role is Op.COPIED and not isinstance(axes, str) else axes
         parents = self._parents(output) if step.role is Op.AFFINE else [flow.index for _, flow in self.flows]
         flow = Flow(self.tape.add(step, tuple(parents)), axes, None)
         self.tape.tag_landmark(output, flow)
@@ -221,3 +225,10 @@ class _Application:
             is_lookup = not (self.flows or self.weights) and index.ndim > 1 and index.dtype is not torch.bool
             return index.ndim > 0 and not is_lookup
         return self.name in ("index_select", "gather", "take_along_dim") and self.call.dim != -1
+
+
+def _matrices_in(weight: Tensor) -> int:
+    """How many it stores. An expanded axis stores one."""
+    if not has_strides(weight):
+        return 1
+    return math.prod(weight.shape[dim] for dim in range(weight.ndim - 2) if weight.stride(dim))

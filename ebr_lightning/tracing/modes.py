@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from ebr_lightning._core.private import mode_at, mode_count, pop_mode, push_mode
-from ebr_lightning.tracing.watcher import Watcher
+from ebr_lightning.tracing.repeats import Repeater
 
 
-def active_watchers() -> list[Watcher]:
+def active_watchers() -> list[Repeater]:
     """Those that this thread's operations are reported to."""
-    return [mode for mode in map(mode_at, range(mode_count())) if isinstance(mode, Watcher)]
+    return [mode for mode in map(mode_at, range(mode_count())) if isinstance(mode, Repeater)]
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def unwatched() -> Iterator[None]:
     modes = [pop_mode() for _ in range(mode_count())][::-1]
     try:
         for mode in modes:
-            if not isinstance(mode, Watcher):
+            if not isinstance(mode, Repeater):
                 push_mode(mode)
         yield
     finally:

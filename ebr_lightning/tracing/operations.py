@@ -32,6 +32,7 @@ NOISES = _names("randn randn_like normal standard_normal")
 CONSTANTS = _names(
     "empty_like zeros_like ones_like full_like rand_like new_empty new_zeros new_ones new_full grad"
 )
+COPIES = _names("repeat tile repeat_interleave contiguous clone")
 DETACHES = _names("detach data tensor new_tensor")
 REDUCTIONS = _names(
     "sum nansum mean nanmean amax amin max min prod logsumexp std var median norm vector_norm"

@@ -27,6 +27,7 @@ class Op(Enum):
     PRODUCT = auto()  # weights that mix features: a matrix product, a convolution, a lookup
     NORM = auto()  # a normalisation with weights
     AFFINE = auto()  # weights applied elementwise, such as a bias
+    COPIED = auto()  # of weights: one matrix, repeated along leading axes
     MULTIPLY = auto()
     GATE = auto()  # its input is used as a factor for many values, or for noise
     POOL = auto()  # a reduction
@@ -150,16 +151,6 @@ class Tape:
         self.tag(tensor, flow)
         if not tensor.is_nested:
             self.landmarks[node_of(tensor)] = flow, tensor.shape
-
-    def repeat(self, entry: Entry, landmark: tuple[Flow, Size], tensor: Tensor) -> None:
-        """`add` and `tag_landmark` for a dense tensor, as an earlier tape had them."""
-        self.entries.append(entry)
-        self._tags[id(tensor)] = (
-            weakref.ref(tensor),
-            landmark[0],
-            self._checks_versions and version_of(tensor),
-        )
-        self.landmarks[node_of(tensor)] = landmark
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
         found = self._tags.get(id(tensor))

@@ -7,6 +7,8 @@ before hooks were added would skip them.
 import inspect
 import types
 import weakref
+from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +19,7 @@ from ebr_lightning._core.private import (
     WRAPPED_CHILDREN,
     NormBase,
     base_of,
+    call_forward_directly,
     in_function_forward,
     never_compiled,
     only_callees_compiled,
@@ -69,6 +72,11 @@ class Tap(Patch):
         self.is_source = has_weights and (not self.is_activation or bool(self.kind and self.kind.radial))
         self.is_whole = self.kind is not None or (self.is_source and _is_stock(module))
         """Whether what it does is known, so that its operations need not be followed."""
+        self.is_stock = self.kind is None and _is_stock(module)
+        """Whether it is one of PyTorch's own layers or a `Sequential` of them, so that it has a `state`."""
+        self.parts: list[Tap] = []
+        """For such a `Sequential`: a tap for each of its modules. Those with nothing to report stay off."""
+        self._options = attrgetter("training", *getattr(module, "__constants__", ()) * self.is_activation)
         self.is_periodic = False
         """Whether it is a registered activation that was seen to return a sine or a cosine."""
         self.selected = True
@@ -95,6 +103,18 @@ class Tap(Patch):
         self.ran_without_grad = self.ran_without_grad or self.tracer.listener.is_listening()
         return in_function_forward()
 
+    def state(self) -> Hashable | None:
+        """All about a stock module that decides what it writes to the tape. None if other code may run."""
+        if self.replaced is not None:
+            return None
+        if not self.parts:
+            return self.is_trainable() if self.is_source else self._options(self.module)
+        modules = [part.module for part in self.parts]
+        if modules != [*self.module] or not call_forward_directly(modules):  # type: ignore[misc]
+            return None
+        states = tuple([part.state() if part.is_outermost() else None for part in self.parts])
+        return None if None in states else states
+
     def parameters(self) -> list[Tensor]:
         return [value for table in self._tables for value in table.values() if value is not None]
 
@@ -116,7 +136,7 @@ class Tap(Patch):
 
 def make_taps(model: nn.Module, tracer: Runner, sees_no_grad: bool) -> list[Tap]:
     """A tap for each module that has weights or may call an activation, and first for the model itself."""
-    taps: list[Tap] = []
+    taps: dict[nn.Module, Tap] = {}
     seen = set()
 
     def visit(lineage: Lineage) -> None:
@@ -129,22 +149,22 @@ def make_taps(model: nn.Module, tracer: Runner, sees_no_grad: bool) -> list[Tap]
         children = _children(module)
         # What torch.compile returns keeps its compiled code in `forward`.
         if not any(key == "_orig_mod" for key, _ in children):
-            tap = _tap_class(type(module))(lineage, tracer, sees_no_grad)
-            if (
-                not taps
-                or tap.is_source
-                or tap.kind
-                or tap.is_activation
-                or not _is_stock(module)
-                or children
-            ):
-                taps.append(tap)
+            taps[module] = _tap_class(type(module))(lineage, tracer, sees_no_grad)
         for key, child in children:
             is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, nn.parallel.DistributedDataParallel)
             visit((*lineage, (name if is_wrapped else f"{name}.{key}".lstrip("."), child)))
+        if _is_plain_sequential(module) and all(map(_is_stock, module)):  # type: ignore[call-overload]
+            parts = [taps[child] for child in module]  # type: ignore[attr-defined]
+            if all(part.is_stock and type(part.module).__call__ is nn.Module.__call__ for part in parts):
+                taps[module].is_stock, taps[module].parts = True, parts
 
     visit((("", model),))
-    return taps
+    first, *others = taps.values()
+    # A layer such as Dropout needs no tap, as its operation tells all there is to know.
+    return [
+        first,
+        *[tap for tap in others if tap.is_source or tap.is_activation or not _is_stock(tap.module)],
+    ]
 
 
 def why_unreachable(tap: Tap) -> str | None:
@@ -166,6 +186,12 @@ def _is_stock(module: nn.Module) -> bool:
     home = getattr(forward, "__module__", None) or ""
     return (
         home.startswith("torch.nn.modules.") and not is_replaced(module, "forward") and not _children(module)
+    )
+
+
+def _is_plain_sequential(module: nn.Module) -> bool:
+    return inspect.getattr_static(type(module), "forward", None) is nn.Sequential.forward and bool(
+        _children(module)
     )
 
 

@@ -23,10 +23,10 @@ from ebr_lightning.tracing.listener import Listener
 from ebr_lightning.tracing.masks import attention_mask_of, decoder_mask_of, mask_in_call
 from ebr_lightning.tracing.operations import operation_of
 from ebr_lightning.tracing.plan import Plan, Planner
+from ebr_lightning.tracing.repeats import Repeater
 from ebr_lightning.tracing.selection import Layers, Masks, as_selectors, matching
 from ebr_lightning.tracing.tape import Entry
 from ebr_lightning.tracing.taps import Tap, make_taps, why_unreachable
-from ebr_lightning.tracing.watcher import Watcher
 
 _MAX_PLANS = 16
 
@@ -144,6 +144,13 @@ class Tracer:
             return tap.inner(*args, **kwargs)
         if not watcher.is_watching:
             return self._run_outermost(watcher, tap, args, kwargs)
+        if tap.is_stock and len(args) == 1 and not kwargs:
+            return watcher.run_stock(tap, args[0], self._run_module)
+        return self._run_module(tap, args, kwargs)
+
+    @only_callees_compiled
+    def _run_module(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+        watcher = self._threads.watcher
         if tap.is_whole:
             return (watcher.run_registered if tap.kind else watcher.run_source)(tap, tap.inner, args, kwargs)
         outer, outer_mask, output = watcher.enter(tap, args, kwargs), self.mask, None
@@ -189,7 +196,7 @@ class Tracer:
             raise
 
 
-class _Mode(Watcher, TorchFunctionMode):
+class _Mode(Repeater, TorchFunctionMode):
     """A watcher that PyTorch calls for every operation, while it is on the thread's stack of modes."""
 
     @never_compiled
@@ -200,6 +207,8 @@ class _Mode(Watcher, TorchFunctionMode):
         operation = operation_of(function)
         if not self.is_watching or operation.is_query:
             return function(*args, **kwargs)
+        if operation.is_activation and len(args) == 1:
+            return self.run_activation(operation, function, args[0], kwargs)
         if not operation.runs_modules:
             return self.run(operation, function, args, kwargs)
         # PyTorch has taken this mode off its stack for the call, so modules that run in it must put it back.

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled, nn
 from ebr_kernels import EVIDENCE_KINDS
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning._core.private import (
+    DisableTorchFunction,
     checkpoint_region,
     in_backward,
     in_func_transform,
@@ -17,8 +18,6 @@ from ebr_lightning._core.private import (
     mode_at,
     mode_count,
     never_compiled,
-    pop_mode,
-    push_mode,
     tree_leaves,
 )
 from ebr_lightning.tracing.activations import Kind, kind_of_call
@@ -34,7 +33,16 @@ IN_TRANSFORM = "it runs inside a torch.func transform"
 NO_ROWS = "its input is not a dense batch of floats"
 
 _TOP_K = Kind("topk")
-_MAX_REMEMBERED = 2**14
+
+
+class Place(NamedTuple):
+    """Where a pass is. A reentrant checkpoint's second run knows each activation by this."""
+
+    latest: Tap
+    """The last module to start that is no activation."""
+    activations_since: int
+    lacks_grad: bool
+    """Whether the last module started without gradients, as those in a reentrant checkpoint do."""
 
 
 class Watcher:
@@ -60,13 +68,9 @@ class Watcher:
         self.is_recomputing = False
         self.is_muted = False
         """Inside a module that is taken as one step."""
-        self.is_in_reentrant_checkpoint = False
-        self.latest, self.activations_since = root, 0
-        """The last module to start that is no activation. Both tell recomputation which call it repeats."""
+        self.place = Place(root, 0, False)
         self.transforms = 0
         """How many `torch.func` transforms a compiled graph has open."""
-        self.remembered: dict[tuple, Any] = {}
-        """What recurring calls wrote to earlier tapes, by all that decides it."""
         self._depth = 0
         self._wave: Tensor | None = None
         """The last sine or cosine computed inside a registered activation."""
@@ -74,11 +78,6 @@ class Watcher:
     def new_tape(self) -> Tape:
         # Between two passes that are not in one scope, the user's loop may write to a tensor unseen.
         return Tape(checks_versions=not self._is_scoped)
-
-    def remember(self, key: tuple, value: Any) -> None:
-        if len(self.remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds keys
-            self.remembered.clear()
-        self.remembered[key] = value
 
     def begin_pass(self, is_scope: bool) -> bool:
         """Call when nothing is being watched. Returns whether what starts now counts."""
@@ -117,10 +116,8 @@ class Watcher:
             self._note_inputs(args, kwargs)
         outer = self.host, self.host_region, len(self.tape.entries)
         self.host, self.host_region, self._depth = tap, checkpoint_region(), self._depth + 1
-        # A reentrant checkpoint is an autograd function too, but one that runs whole modules.
-        self.is_in_reentrant_checkpoint = not is_grad_enabled()
-        if not tap.is_activation:
-            self.latest, self.activations_since = tap, 0
+        latest, since, _ = self.place if tap.is_activation else (tap, 0, False)
+        self.place = new_record(Place, (latest, since, not is_grad_enabled()))
         return outer
 
     @never_compiled
@@ -137,34 +134,18 @@ class Watcher:
     @never_compiled
     def run_source(self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs a stock layer with weights as one step."""
-        self.latest, self.activations_since, self.is_in_reentrant_checkpoint = tap, 0, not is_grad_enabled()
-        tape, count = self.tape, mode_count()
-        # Nothing inside matters, so its operations are spared the detour through Python where they can be.
-        is_on_top = count and mode_at(count - 1) is self
+        self.place = Place(tap, 0, not is_grad_enabled())
         try:
             self.is_muted = True
-            if is_on_top:
-                pop_mode()
             output = inner(*args, **kwargs)
-            if self.is_recomputing:
-                return output
-            if tap.sees_no_grad or len(args) != 1 or kwargs or type(output) is not Tensor or output.is_nested:
+        finally:
+            self.is_muted, self._wave = False, None
+        if not self.is_recomputing:
+            with DisableTorchFunction():
                 if tap.sees_no_grad and not self._depth:
                     self._note_inputs(args, kwargs)
                 self._note_source(tap, self._flows_of((*args, *kwargs.values())), output)
-                return output
-            flow = tape.tag_of(args[0]) or self.tag_of(args[0])
-            key = tap, len(tape.entries), flow, tap.is_trainable(), output.shape
-            if known := self.remembered.get(key):
-                tape.repeat(known[0], known[1], output)
-            else:
-                self._note_source(tap, [flow] if isinstance(flow, Flow) else [], output)
-                self.remember(key, (tape.entries[-1], (tape.tag_of(output), output.shape)))
-            return output
-        finally:
-            self.is_muted, self._wave = False, None
-            if is_on_top and mode_count() < count:
-                push_mode(self)
+        return output
 
     @never_compiled
     def run_registered(self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -181,12 +162,10 @@ class Watcher:
         self, operation: Operation, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
     ) -> Any:
         """Runs one operation."""
-        has_grad = is_grad_enabled()
-        if not (has_grad or self.listener.sees_no_grad or in_function_forward()) or is_paused():
+        if not (is_grad_enabled() or self.listener.sees_no_grad or in_function_forward()) or is_paused():
             result = function(*args, **kwargs)
-            if operation.name in NOISES and isinstance(
-                result, Tensor
-            ):  # distributions sample without gradients
+            # The noise of `Normal.rsample` is drawn without gradients, and is then scaled with them.
+            if operation.name in NOISES and isinstance(result, Tensor):
                 self.tape.tag(result, Op.NOISE)
             return result
         if self.is_muted or not operation.is_activation:
@@ -196,25 +175,7 @@ class Watcher:
             elif not self.is_recomputing:
                 follow(self.tape, self.host, self.tag_of, operation, args, kwargs, result)
             return result
-
-        # Most activations run just as they did in the last step, and small ones must cost next to nothing.
-        # The key holds all that `_run_activation` would decide by, so its answer can be used again.
-        tape, key = self.tape, None
-        if (
-            len(args) == 1
-            and has_grad
-            and (z := args[0]).requires_grad
-            and not (self.is_recomputing or z.is_nested)
-        ):
-            shape = z.shape
-            key = function, self.host, len(tape.entries), tape.tag_of(z), shape, *kwargs.values()
-            if (known := self.remembered.get(key)) and not in_func_transform():
-                entry, landmark, keep = known
-                tape.calls.append(new_record(Call, (key[2], shape, keep(tape, z), self.root.tracer.mask)))
-                y = function(z, **kwargs)
-                tape.repeat(entry, landmark, y)
-                return y
-        return self._run_activation(operation, function, args, kwargs, key)
+        return self._run_activation(operation, function, args, kwargs)
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
         """None for the batch as it came, and for constants."""
@@ -231,7 +192,7 @@ class Watcher:
 
     def activation(self, kind: Kind, z: Tensor, activate: Activate) -> Any:
         """Runs `activate(z)`, and writes it to the tape as a candidate for a layer."""
-        self.activations_since += 1
+        self.place = self.place._replace(activations_since=self.place.activations_since + 1)
         if self.is_recomputing:
             return self.listener.recomputed(self, kind, z, activate)
         tape, flow = self.tape, self.tag_of(z)
@@ -258,29 +219,19 @@ class Watcher:
         return y
 
     def _run_activation(
-        self,
-        operation: Operation,
-        function: Callable[..., Any],
-        args: tuple,
-        kwargs: dict[str, Any],
-        key: tuple | None,
+        self, operation: Operation, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
     ) -> Any:
-        tape, (z, activate) = self.tape, _of_first_argument(function, args, kwargs)
+        z, activate = _of_first_argument(function, args, kwargs)
         if operation.name == "topk":
-            dim, flow = kwargs.get("dim", args[2] if len(args) > 2 else -1), tape.tag_of(z)
+            dim, flow = kwargs.get("dim", args[2] if len(args) > 2 else -1), self.tape.tag_of(z)
             if isinstance(flow, Flow) and flow.axes == (dim % z.ndim - z.ndim,):
                 return self.activation(_TOP_K, z, activate)
             return self.run(operation._replace(is_activation=False), function, args, kwargs)
         if operation.name == "prelu" or "out" in kwargs:
             return self.activation(kind_of_call(operation.name, False)._replace(fused=None), z, activate)
         options = kwargs if args else dict(list(kwargs.items())[1:])
-        is_tagged = isinstance(tape.tag_of(z), Flow)
-        y = self.activation(
-            kind_of_call(operation.name, operation.in_place, *args[1:], **options), z, activate
-        )
-        if key and is_tagged and (keep := self.listener.shortcut(tape.calls[-1].kept)):
-            self.remember(key, (tape.entries[-1], (tape.tag_of(y), y.shape), keep))
-        return y
+        kind = kind_of_call(operation.name, operation.in_place, *args[1:], **options)
+        return self.activation(kind, z, activate)
 
     def _run_registered(
         self, tap: Tap, inner: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
@@ -293,7 +244,7 @@ class Watcher:
                 self._note_source(tap, self._flows_of(args), y)
             return self.activation(kind, y, lambda y: y)
         z, activate = _of_first_argument(inner, args, kwargs)
-        flow = None if self.is_recomputing else self.tag_of(z)
+        flow, place = None if self.is_recomputing else self.tag_of(z), self.place
         if tap.is_periodic and isinstance(flow, Flow | None):
             y = activate(z)
         else:
@@ -301,7 +252,7 @@ class Watcher:
             if self._wave is not y or kind.bounded or not isinstance(flow, Flow):
                 return y
             # It has turned out to be periodic, so take that call back.
-            tap.is_periodic, self.activations_since = True, self.activations_since - 1
+            tap.is_periodic, self.place = True, place
             del self.tape.calls[-1], self.tape.entries[-1]
         # The sign of `z` says nothing of sin(30 * z), so the output is the evidence, as for tanh.
         self.tape.tag(y, flow or self.tape.constant())
@@ -337,7 +288,8 @@ class Watcher:
     def _obstacle(self, z: Tensor, axes: Axes) -> str | None:
         if self.transforms or in_func_transform():
             return IN_TRANSFORM
-        if not (is_grad_enabled() or self.is_in_reentrant_checkpoint or self.listener.sees_no_grad):
+        # A reentrant checkpoint is an autograd function too, but one that runs whole modules.
+        if not (is_grad_enabled() or self.place.lacks_grad or self.listener.sees_no_grad):
             return IN_FUNCTION
         if isinstance(axes, str) or (z.ndim > len(axes) and z.is_floating_point() and has_strides(z)):
             return None

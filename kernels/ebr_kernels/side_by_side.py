@@ -62,7 +62,8 @@ class SideBySide:
         self.dtype, self.device = wide(like.dtype), like.device
         self.is_traced = is_traced() or not is_plain(like)
         # Only parts with the same mask can share a group. A mask's id is the first part that has it.
-        mask_ids = [None if mask is None else [m is mask for m in masks].index(True) for mask in masks]
+        first: dict[int, int] = {}
+        mask_ids = [None if mask is None else first.setdefault(id(mask), at) for at, mask in enumerate(masks)]
         key = self.device, *mask_ids, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         self._layout = self._once(key, _lay_out, tensors, mask_ids, self.device)
         self._masks = [job and job.broadcast(masks[parts[0]]) for parts, _, job in self._layout.groups]

@@ -70,6 +70,32 @@ def test_any_mix_of_parts(data, backend):
     )
 
 
+@pytest.mark.parametrize("is_summed", [False, True])
+@pytest.mark.parametrize("layers", [(0, 1, 2), (1, 2), (2, 0), (1, 0, 1)])
+def test_one_part_holds_several_layers(layers, is_summed, backend):
+    widths, strengths = [3, 19, 5], [1.0, 2.0, 4.0]
+    z = leaf(9, sum(widths[layer] for layer in layers))
+    pieces = z.split([widths[layer] for layer in layers], 1)
+    expected = sum(
+        reference_penalty(
+            torch.cat([piece for piece, own in zip(pieces, layers, strict=True) if own == layer]),
+            **{**OPTIONS, "strength": strengths[layer]},
+        )
+        for layer in set(layers)
+    )
+    rules = [RULE._replace(strength=strength) for strength in strengths]
+    pool = Pool(rules, widths, [Part(layers, 1, None if is_summed else Squash())])
+    tensor = signed_sums(z, 1, Squash(), None, backend) if is_summed else z
+    assert_same_gradients(pooled_penalty(pool, [tensor], backend=backend)[0], expected, [z])
+
+
+def test_a_part_that_moves_before_backward_keeps_its_gradient(backend):
+    pool, tensors = two_layers()
+    value, _ = pooled_penalty(pool, tensors, backend=backend)
+    tensors[0].data = tensors[0].data.T.contiguous().T
+    assert_same_gradients(value, two_layers_by_hand(tensors), tensors)
+
+
 def test_one_pool_serves_changing_shapes_and_scales(backend):
     pool, _ = two_layers()
     for step, rows in enumerate([(9, 9, 4), (2, 7, 7), (9, 9, 4), (0, 3, 3)]):

@@ -107,6 +107,43 @@ def test_a_head_that_the_loss_ignores_across_graph_breaks():
     assert (table.count("strength"), table.count("does not reach the loss")) == (1, 1)
 
 
+def branches(m, x, note):
+    """Six layers that a graph can join, of which the loss reaches five and `layers` may pick some."""
+    activations = [F.relu, torch.tanh, F.gelu, torch.tanh, torch.relu_, torch.tanh]
+    heads = [head(act(wide(x))) for wide, act, head in zip(m.wide, activations, m.heads, strict=True)]
+    m.ignored = heads.pop(2)
+    return sum(heads).sigmoid()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"layers": ["wide.0", "wide.4", "wide.5"], "overrides": {"wide.4": {"strength": 7}}},
+        {"mask": lambda x: x[..., 0] > -0.5},
+        {"mask": lambda x: {"wide.0": x[..., 0] > 0, "wide.3": x[..., 1] > 0}},
+    ],
+    ids=["all", "some", "one mask", "a mask each"],
+)
+def test_layers_that_share_an_output_keep_their_own_gradients(options):
+    widths = [16, 5, 20, 7, 17, 3]
+    wide = nn.ModuleList(nn.Linear(5, width) for width in widths)
+    model = Model(branches, wide=wide, heads=nn.ModuleList(nn.Linear(width, 1) for width in widths))
+    compare(model, [torch.randn(3, length, 5) for length in (7, 4, 5)], **options)
+
+
+def test_a_graph_has_one_output_for_layers_with_the_same_rows():
+    outputs = []
+
+    def count(graph, inputs):
+        outputs.append(len(graph.graph.output_node().args[0]))
+        return graph
+
+    layers = [each for _ in range(6) for each in (nn.Linear(16, 16), nn.ReLU())]
+    compare(nn.Sequential(*layers, nn.Linear(16, 1)), torch.randn(2, 9, 16), count)
+    assert outputs == [2]
+
+
 def test_identical_blocks_share_a_graph_and_keep_their_own_settings():
     graphs = []
 

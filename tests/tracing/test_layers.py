@@ -103,6 +103,11 @@ CASES = {
         {"(model)": 15},
         {},
     ),
+    "one matrix repeated for each sample": lambda: (
+        model_of(lambda m, h, note: note(h[:, None].bmm(m.w.repeat(len(h), 1, 1))).relu()[:, 0], w=(5, 5)),
+        {"(model)": 5},
+        {},
+    ),
     "experts as modules": lambda: (model_of(experts, "a", "b"), {"a": 5, "b": 5}, {}),
     "packed experts": lambda: (
         model_of(lambda m, h, note: (h[:, None] @ m.w[(h[:, 0] > 0).long()])[:, 0].relu(), w=(2, 5, 5)),

@@ -1,0 +1,138 @@
+"""Spares small layers most of the watcher's work when they run just as they did in an earlier step.
+
+What a call writes to the tape is remembered under a key that holds everything the watcher decides by. When
+the key comes again, the same is written again. Anything new, such as another batch size or an unfrozen layer,
+is a new key, so nothing here needs to be invalidated.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Size, Tensor, is_grad_enabled
+
+from ebr_lightning._core.pause import is_paused
+from ebr_lightning._core.private import (
+    DisableTorchFunction,
+    in_func_transform,
+    mode_at,
+    mode_count,
+    never_compiled,
+    node_of,
+    pop_mode,
+    push_mode,
+)
+from ebr_lightning.tracing.listener import Keep
+from ebr_lightning.tracing.operations import Operation
+from ebr_lightning.tracing.tape import Call, Entry, Flow, Tag, new_record
+from ebr_lightning.tracing.taps import Tap
+from ebr_lightning.tracing.watcher import Place, Watcher
+
+_MAX_REMEMBERED = 2**14
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Repeat(NamedTuple):
+    """What one call on one tensor did to the tape and to the watcher."""
+
+    entries: list[Entry]
+    call: tuple[int, Size, Keep] | None
+    """If it was an activation: the index of its entry, its shape, and the listener's shortcut."""
+    tag: Tag | None
+    landmark: tuple[Flow, Size] | None
+    place: Place
+
+
+class Repeater(Watcher):
+    """A watcher that remembers what recurring calls wrote."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.remembered: dict[tuple | None, Any] = {}
+
+    def remember(self, key: tuple, value: Any) -> None:
+        if len(self.remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds keys
+            self.remembered.clear()
+        self.remembered[key] = value
+
+    def run_activation(
+        self, operation: Operation, function: Callable[..., Any], z: Tensor, kwargs: dict[str, Any]
+    ) -> Any:
+        """Does what `run` does, for `function(z, **kwargs)`."""
+        options = self.host, *kwargs, *kwargs.values()
+        key = None if self.is_muted or is_paused() else self._key(z, function, options)
+        if repeat := self.remembered.get(key):
+            return self._repeat(repeat, function, z, kwargs)
+        if key is None or "out" in kwargs:
+            return self.run(operation, function, (z,), kwargs)
+        y, repeat = self._observed(self.run, operation, function, (z,), kwargs)
+        self.remember(key, repeat)
+        return y
+
+    @never_compiled
+    def run_stock(self, tap: Tap, x: Tensor, run: Callable[[Tap, tuple, dict], Any]) -> Any:
+        """Runs one of PyTorch's own layers, or a `Sequential` of them. `run` does that the long way."""
+        count, key = mode_count(), None
+        if count and mode_at(count - 1) is self:
+            try:
+                # Nothing needs to be seen, so the operations are spared the detour through this mode.
+                self.is_muted = True
+                pop_mode()
+                state = tap.state()
+                key = None if state is None else self._key(x, tap, state)
+                if repeats := self.remembered.get(key):
+                    for part, repeat in repeats:
+                        x = self._repeat(repeat, part.inner, x, _NO_KEYWORDS)
+                    return x
+            finally:
+                self.is_muted = False
+                if mode_count() < count:
+                    push_mode(self)
+        if key is None:
+            return run(tap, (x,), {})
+        repeats = []
+        for part in tap.parts or [tap]:
+            if part is tap:
+                x, repeat = self._observed(run, tap, (x,), {})
+            else:
+                x, repeat = self._observed(self.run_stock, part, x, run)
+            repeats.append((part, repeat))
+        if all(repeat for _, repeat in repeats):
+            self.remember(key, repeats)
+        return x
+
+    def _key(self, x: Tensor, callee: object, options: object) -> tuple | None:
+        """None if the call must go the long way."""
+        if self.is_recomputing or type(x) is not Tensor or x.is_nested or in_func_transform():
+            return None
+        if self.listener.sees_no_grad or not is_grad_enabled():
+            return None
+        tape = self.tape
+        tag = tape.tag_of(x) or self.tag_of(x)  # this may add entries, so it comes before their count
+        return callee, options, len(tape.entries), tag, x.shape, x.requires_grad
+
+    def _repeat(self, repeat: Repeat, function: Callable[..., Any], x: Tensor, kwargs: dict[str, Any]) -> Any:
+        tape, (entries, call, tag, landmark, self.place) = self.tape, repeat
+        if call is not None:
+            index, shape, keep = call
+            tape.calls.append(new_record(Call, (index, shape, keep(tape, x), self.root.tracer.mask)))
+        y = function(x, **kwargs)
+        tape.entries += entries
+        if tag is not None:
+            tape.tag(y, tag)
+        if landmark is not None:
+            tape.landmarks[node_of(y)] = landmark
+        return y
+
+    def _observed(self, run: Callable[..., Any], *args: Any) -> tuple[Any, Repeat | None]:
+        """The result of `run(*args)`, and how to repeat it if that can be done."""
+        tape, entry_count, call_count = self.tape, len(self.tape.entries), len(self.tape.calls)
+        y, call = run(*args), None
+        for index, shape, kept, _ in tape.calls[call_count:]:
+            if call is not None or (keep := self.listener.shortcut(kept)) is None:
+                return y, None
+            call = index, shape, keep
+        with DisableTorchFunction():
+            if type(y) is not Tensor or y.is_nested:
+                return y, None
+            landmark = tape.landmarks.get(node_of(y))
+            return y, Repeat(tape.entries[entry_count:], call, tape.tag_of(y), landmark, self.place)
