@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ebr_lightning._core.text import in_columns, printable
 from ebr_lightning.monitors.findings import Finding, findings_in
 from ebr_lightning.monitors.layer import LayerHealth
 
@@ -60,14 +61,8 @@ class Diagnosis:
         return [*rows, ["all", "", f"{sum(layer.neurons for layer in self.layers):,}", "", *totals]]
 
     def __repr__(self) -> str:
-        rows = [[_printable(cell) for cell in row] for row in self.table()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])])
-            for row in rows
-        ]
         advice = [line for finding in self.findings for line in finding.lines()] or [self.verdict]
-        return "\n".join([*lines, "", *map(_printable, [*self.omissions(), *advice])])
+        return "\n".join([in_columns(self.table(), 2), "", *map(printable, [*self.omissions(), *advice])])
 
     def omissions(self, names: Iterable[str] | None = None) -> list[str]:
         """A sentence for each of `names` that says why it was not measured. By default, for all `unseen`."""
@@ -88,8 +83,3 @@ def shown(quantity: str, value: float | None) -> str:
     if math.isnan(value):
         return "NaN"
     return format(value, ".1%" if quantity in SHARES else ".4f" if quantity == "evidence" else ".3g")
-
-
-def _printable(text: str) -> str:
-    """Escapes control characters, so that a layer's name cannot break a line or steer the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ebr_kernels import Rule
+from ebr_lightning._core.text import in_columns
 from ebr_lightning.options import Options, Settings, default_strength
 from ebr_lightning.tracing import Tap, Tracer, Verdict
 from ebr_lightning.tracing.axes import NO_WEIGHTS as FROZEN
@@ -123,6 +124,4 @@ class Table:
 
 
 def aligned(lines: Sequence[Sequence[str]]) -> str:
-    lines = [_HEADINGS, *lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return in_columns([_HEADINGS, *lines])

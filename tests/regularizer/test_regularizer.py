@@ -236,3 +236,12 @@ def test_outputs_load_with_weights_only(tmp_path):
     with EvidenceRegularizer(model := mlp()[:-1]):
         torch.save(output := model(torch.randn(4, 5)), tmp_path / "output.pt")
     assert torch.equal(torch.load(tmp_path / "output.pt", weights_only=True), output)
+
+
+def test_a_name_cannot_break_the_table_or_steer_the_terminal():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1))
+    model._modules = {f"a\n\x1b[2J{name}": module for name, module in model._modules.items()}
+    with EvidenceRegularizer(model) as regularizer:
+        regularizer.penalty(model(torch.randn(9, 4)).sum())
+    _, line = regularizer.summary().split("\n")
+    assert line.startswith(r"a\n\x1b[2J0 ")
