@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.experiments.plasticity.methods import CONTINUAL_STRENGTH
+from benchmarks.experiments.plasticity.remedies import ContinualPenalty
 from ebr_lightning.options import THRESHOLD_FRACTION, default_strength
 from examples import demo
 
@@ -20,9 +21,10 @@ def default_of(setting):
 
 @pytest.mark.parametrize("kind", ["bounded", "unbounded"])
 @pytest.mark.parametrize("neurons", [1, 10, 32, 128, 1024])
-def test_the_formulas_give_the_default_strengths(kind, neurons):
-    stated = eval(default_of(f"`strength`, {kind}"), {"N": neurons})
-    assert default_strength(kind == "bounded", neurons) == pytest.approx(stated)
+@pytest.mark.parametrize("depth", [1, 4, 30])
+def test_the_formulas_give_the_default_strengths(kind, neurons, depth):
+    stated = eval(default_of(f"`strength`, {kind}"), {"N": neurons, "D": depth})
+    assert default_strength(kind == "bounded", neurons, depth) == pytest.approx(stated)
 
 
 def test_the_threshold_is_the_default():
@@ -30,5 +32,6 @@ def test_the_threshold_is_the_default():
 
 
 def test_the_setting_for_continual_learning_is_the_one_that_was_measured_and_shown():
-    [stated] = set(re.findall(r"EBRCallback\(strength=([\d.]+)\)", CARD))
-    assert float(stated) == CONTINUAL_STRENGTH == demo.RUNS[-1][-1]["strength"]
+    [stated] = set(re.findall(r"EBRCallback\((strength=[^)]+)\)", CARD))
+    measured = {"strength": CONTINUAL_STRENGTH, "threshold_fraction": ContinualPenalty.threshold_fraction}
+    assert eval(f"dict({stated})") == measured == demo.RUNS[-1][-1]
