@@ -31,8 +31,8 @@ class Patch:
         current = attributes.get(self._name)
         if current is None or not (self._is_buried or self in _stack(current)):
             self.replaced, self.inner = current, getattr(self.owner, self._name)
-            # torch.compile guards on a callable object's identity but on a method's code, which identical
-            # blocks share.
+            # The stand-in is a bound method. For a callable object, torch.compile would compile each of
+            # several identical blocks anew.
             attributes[self._name] = self._stand_in
         self.is_on = True
 

@@ -1,70 +1,37 @@
 """Which of a plan's calls are penalized for one loss. Steps that run alike share the answer."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from ebr_kernels import Backend, Part, Pool, backend_name
+from ebr_kernels import Backend, backend_name
+from ebr_lightning.regularizer.inputs import Inputs, Pick
+from ebr_lightning.regularizer.order import Order, order_of
 from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Row, Table
-from ebr_lightning.tracing import Call, Form, Plan, Tap, Verdict
+from ebr_lightning.tracing import Call, Plan, Tap, Tracer, Verdict
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, OUTPUT
-from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles, mask_of, rows_of
-from ebr_lightning.tracing.tape import Op, Weights
+from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles
+from ebr_lightning.tracing.tape import Flow
+
+_MAX_CHOICES = 256
+_ALL = -1  # in place of the entry of a loss, when none is given
 
 
-class Pick(NamedTuple):
-    """One penalized call."""
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """What is penalized for one loss. Calls go by their position on the tape."""
 
-    position: int
-    """Among the tape's calls."""
-    verdict: Verdict
-    layer: Layer
-    form: Form
-
-
-Run = tuple[Pick, ...]
-"""The calls that the kernels take as one tensor. There are several if a compiled graph has joined them."""
-
-
-class Choice(NamedTuple):
-    """What is penalized for one loss."""
-
-    runs: tuple[Run, ...]
-    irregular: tuple[int, ...]
-    """The indices of the runs whose kept tensor has a mask, several neuron axes, or other calls in it."""
-    layers: tuple[Layer, ...]
-    waiting: tuple[int, ...]
-    """The positions of the calls that the loss does not reach."""
-    skipped: tuple[int, ...]
-    """The positions of the calls that it reaches, and whose kept tensor it has no use for."""
-    later: Mapping[Layer, frozenset[Layer]]
-    """For each layer, those that are computed from its last call."""
-    depths: Mapping[Layer, int]
-    """For each layer, the most penalized calls on any path through it."""
-    exits: frozenset[Layer]
-    """The layers that are the last before one of the model's heads."""
-    rows: tuple[Row, ...]
-
-    @property
-    def picks(self) -> list[Pick]:
-        return [pick for run in self.runs for pick in run]
-
-    def pool(self, layers: Sequence[Layer], factors: Sequence[float]) -> Pool:
-        """What the kernels take. `layers` include `self.layers`, and `factors` scale their strengths."""
-        columns = {layer: at for at, layer in enumerate(layers)}
-        parts = []
-        for run in self.runs:
-            _, kind, axes, _ = run[0].verdict.site
-            neuron_dim = axes[0] if len(axes) == 1 else -1
-            squash = None if run[0].form.is_sums else kind.squash
-            parts.append(Part(tuple(columns[pick.layer] for pick in run), neuron_dim, squash))  # type: ignore[arg-type]
-        rules = [
-            layer.rule._replace(strength=layer.strength_at(self.depths[layer]) * factor)
-            for layer, factor in zip(layers, factors, strict=True)
-        ]
-        return Pool(rules, [layer.width for layer in layers], parts)
+    plan: Plan
+    picks: Sequence[Pick]
+    inputs: Inputs
+    order: Order
+    waiting: Sequence[int]
+    """The calls that the loss does not reach. They stay on the tape for another loss."""
+    unused: Sequence[int]
+    """The calls that it reaches, and whose kept tensor it has no use for."""
+    rows: Sequence[Row]
 
     def row_counts(self, calls: Sequence[Call]) -> dict[Layer, int]:
         counts: Counter[Layer] = Counter()
@@ -73,85 +40,78 @@ class Choice(NamedTuple):
         return counts
 
 
-def choose(
-    plan: Plan,
-    calls: Sequence[Call],
-    reached: Collection[int],
-    ignored: Collection[Tap],
-    table: Table,
-    backend: Backend,
-) -> Choice:
-    """`reached` are the entries that the loss depends on. `ignored` sources count as no part of the model."""
-    verdicts = {at: each for at, call in enumerate(calls) if (each := plan.verdicts.get(call.index))}
-    verdicts = {at: each for at, each in verdicts.items() if each.source not in ignored}
-    reasons = {at: _why_skipped(each, calls[at], calls[at].index in reached) for at, each in verdicts.items()}
-    wanted = [at for at, reason in reasons.items() if reason is None]
-    reasons.update(zip(wanted, mask_obstacles([(verdicts[at], calls[at]) for at in wanted]), strict=True))
-    picks, rows = [], []
-    for at, verdict in verdicts.items():
-        call, axes = calls[at], verdict.site.axes
-        skipped, note = (None, UNMASKED) if reasons[at] is UNMASKED else (reasons[at], None)
-        layer = table.layer(verdict, skipped is None)
-        has_axes = call.shape and not isinstance(axes, str)
-        shown_axes = ", ".join(str(len(call.shape) + axis) for axis in axes) if has_axes else ""  # type: ignore[operator]
-        rows.append(
-            Row(layer, shown_axes, "" if skipped else backend_name(backend, call.kept.tensor), skipped, note)
+class Chooser:
+    """Makes the choices for one model, remembers them, and keeps its table up to date."""
+
+    def __init__(self, tracer: Tracer, table: Table, backend: Backend) -> None:
+        self._tracer, self._table, self._backend = tracer, table, backend
+        self._known: dict[tuple, Choice] = {}
+        self.last: Choice | None = None
+
+    def take(self, loss: Tensor | None, ignored: Collection[Tap]) -> tuple[Choice, list[Call]]:
+        """The choice for this thread's tape, and its calls. Only the waiting ones stay on the tape.
+
+        Args:
+            loss: None stands for a loss that reaches every call.
+            ignored: Sources that count as no part of the model.
+        """
+        tracer = self._tracer
+        watcher = tracer.watcher
+        end = _ALL if loss is None else tag.index if isinstance(tag := watcher.tag_of(loss), Flow) else None
+        plan, calls = tracer.plan(ignored), watcher.tape.calls
+        # Shapes matter only where a mask has to fit them, so a new batch size seldom needs a new choice.
+        key: tuple = (
+            plan,
+            end,
+            *[call.index for call in calls],
+            *[call.kept and call.kept.form for call in calls],
+            *[(index, shape, mask.shape) for index, shape, _, mask in calls if mask is not None],
         )
-        if skipped is None:
-            picks.append(Pick(at, verdict, layer, call.kept.form))
-    runs = _runs(picks, calls)
-    layers = {calls[pick.position].index: pick.layer for pick in picks}
-    later, depths = _order(plan, layers)
-    # A layer that is penalized in any of its calls is listed as penalized.
-    rows += [row._replace(depth=depths[row.layer]) for row in rows if row.skipped is None]
-    return Choice(
-        runs,
-        tuple(at for at, run in enumerate(runs) if _is_irregular(run, calls[run[0].position])),
-        tuple(dict.fromkeys(pick.layer for run in runs for pick in run)),
-        tuple(at for at, call in enumerate(calls) if call.index not in reached),
-        tuple(
+        if tracer.masks_differ:
+            masks = [getattr(tap.own_mask, "shape", None) for tap in tracer.taps]
+            key += (*masks, *[call.shape for call in calls])
+        if (choice := self._known.get(key)) is None:
+            if len(self._known) >= _MAX_CHOICES:
+                self._known.clear()
+            reached = range(len(plan.entries)) if end == _ALL else plan.behind(end)
+            choice = self._known[key] = self._choose(plan, calls, reached, ignored)
+        if choice is not self.last:
+            self.last = choice
+            self._table.update(choice.rows, plan.unseen)
+        watcher.tape.calls = [calls[position] for position in choice.waiting]
+        return choice, calls
+
+    def _choose(
+        self, plan: Plan, calls: Sequence[Call], reached: Collection[int], ignored: Collection[Tap]
+    ) -> Choice:
+        verdicts = {at: each for at, call in enumerate(calls) if (each := plan.verdicts.get(call.index))}
+        verdicts = {at: each for at, each in verdicts.items() if each.source not in ignored}
+        reasons = {
+            at: _why_skipped(each, calls[at], calls[at].index in reached) for at, each in verdicts.items()
+        }
+        wanted = [at for at, reason in reasons.items() if reason is None]
+        reasons.update(zip(wanted, mask_obstacles([(verdicts[at], calls[at]) for at in wanted]), strict=True))
+        picks, rows = [], []
+        for at, verdict in verdicts.items():
+            _, shape, kept, _ = calls[at]
+            skipped, note = (None, UNMASKED) if reasons[at] is UNMASKED else (reasons[at], None)
+            layer, axes = self._table.layer(verdict, skipped is None), verdict.site.axes
+            shown_axes = "" if isinstance(axes, str) else ", ".join(str(len(shape) + axis) for axis in axes)
+            backend = "" if skipped else backend_name(self._backend, kept.tensor)
+            rows.append(Row(layer, shown_axes if shape else "", backend, skipped, note))
+            if skipped is None:
+                picks.append(Pick(at, verdict, layer, kept.form))
+        layers = {calls[pick.position].index: pick.layer for pick in picks}
+        order = order_of(plan, layers)
+        # Later rows replace earlier ones, so a layer that is penalized in any of its calls is listed as such.
+        rows += [row._replace(depth=order.depths[row.layer]) for row in rows if row.skipped is None]
+        waiting = [at for at, call in enumerate(calls) if call.index not in reached]
+        unused = [
             at
-            for at, call in enumerate(calls)
-            if call.kept and call.index in reached and call.index not in layers
-        ),
-        later,
-        depths,
-        _exits(plan, layers, later),
-        tuple(rows),
-    )
-
-
-def inputs_of(run: Run, call: Call, tensor: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """For an irregular run and its first call: what the kernels take, the mask, and the mask of its rows."""
-    _, verdict, _, (is_sums, start) = run[0]
-    axes: Any = verdict.site.axes
-    if start is not None:
-        dim, width = 1 if is_sums else axes[0], sum(pick.layer.width for pick in run)
-        tensor = tensor if width == tensor.shape[dim] else tensor.narrow(dim, start, width)
-    if is_sums:
-        return tensor, None, None
-    mask = mask_of(verdict, call)
-    tensor, _, rows = rows_of(tensor, axes, mask)
-    return tensor, mask, rows
-
-
-def _runs(picks: Sequence[Pick], calls: Sequence[Call]) -> tuple[Run, ...]:
-    runs: list[list[Pick]] = []
-    ends: dict[tuple[int, int | None], list[Pick]] = {}  # by the tensor, and the neuron that would come next
-    for pick in picks:
-        tensor, start = calls[pick.position].kept.tensor, pick.form.start
-        if (run := ends.pop((id(tensor), start), None)) is None:
-            runs.append(run := [])
-        run.append(pick)
-        if start is not None and not pick.verdict.site.host.tracer.masks_differ:
-            ends[id(tensor), start + pick.layer.width] = run
-    return tuple(map(tuple, runs))
-
-
-def _is_irregular(run: Run, call: Call) -> bool:
-    (host, _, axes, _), (is_sums, start) = run[0].verdict.site, run[0].form
-    has_mask = call.mask is not None or host.tracer.masks_differ
-    return start is not None or (not is_sums and (has_mask or len(axes) > 1))
+            for at, (index, _, kept, _) in enumerate(calls)
+            if kept and index in reached and index not in layers
+        ]
+        return Choice(plan, picks, Inputs(picks, calls), order, waiting, unused, rows)
 
 
 def _why_skipped(verdict: Verdict, call: Call, is_reached: bool) -> str | None:
@@ -162,37 +122,3 @@ def _why_skipped(verdict: Verdict, call: Call, is_reached: bool) -> str | None:
     if not verdict.is_trainable or (call.kept is None and verdict.reason is None):
         return FROZEN
     return verdict.reason if is_reached else UNREACHED
-
-
-def _order(plan: Plan, layers: dict[int, Layer]) -> tuple[dict[Layer, frozenset[Layer]], dict[Layer, int]]:
-    """`Choice.later` and `Choice.depths`. `layers` are by the index of each call's entry."""
-    following: dict[int, frozenset[Layer]] = defaultdict(frozenset)
-    calls_after: Counter[int] = Counter()
-    later: dict[Layer, frozenset[Layer]] = {}
-    for at in reversed(range(len(plan.entries))):
-        own = following.pop(at, frozenset())
-        if at in layers:
-            later.setdefault(layers[at], own)
-            own |= {layers[at]}
-        for parent in plan.differentiable_parents(at):
-            following[parent] = following[parent] | own if following[parent] else own
-            calls_after[parent] = max(calls_after[parent], calls_after[at] + (at in layers))
-    calls_up_to: list[int] = []
-    depths: Counter[Layer] = Counter()
-    for at in range(len(plan.entries)):
-        before = max((calls_up_to[parent] for parent in plan.differentiable_parents(at)), default=0)
-        calls_up_to.append(before + (at in layers))
-        if at in layers:
-            depths[layers[at]] = max(depths[layers[at]], calls_up_to[at] + calls_after[at])
-    return later, depths
-
-
-def _exits(plan: Plan, layers: dict[int, Layer], later: dict[Layer, frozenset[Layer]]) -> frozenset[Layer]:
-    """`Choice.exits`. A head is a product with weights that no other such product follows."""
-    heads_after: dict[int, frozenset[int]] = defaultdict(frozenset)
-    for at, (step, _) in reversed(list(enumerate(plan.entries))):
-        is_product = isinstance(step, Weights) and step.role is Op.PRODUCT
-        for parent in plan.differentiable_parents(at):
-            heads_after[parent] |= heads_after[at] or frozenset([at] * is_product)
-    heads = {layer: heads_after[at] for at, layer in sorted(layers.items())}  # of each layer's last call
-    return frozenset(layer for layer, own in heads.items() if own.difference(*map(heads.get, later[layer])))  # type: ignore[arg-type]

@@ -32,7 +32,7 @@ class RankSum:
     def __init__(self, taps: Collection[Tap]) -> None:
         self.order: tuple[Layer, ...] = ()
         self.total_rows: dict[Layer, int] = {}
-        """Of the step in which the ranks last agreed."""
+        """Each layer's rows on all ranks, in the step in which the ranks last agreed on the order."""
         self._known: set[Layer] = set()
         self._awaited = {tap for tap in taps if tap.is_source and not tap.is_container and tap.is_trainable()}
         self._is_open = True

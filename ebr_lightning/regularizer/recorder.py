@@ -40,7 +40,7 @@ class Guard(NamedTuple):
     """Shares their version counter."""
     version: int
     copied_at: object = None
-    """Their place, if they were copied because it was not known yet that this is needless."""
+    """If they were copied in case they would be overwritten: the place of their activation."""
 
 
 class Kept(NamedTuple):
@@ -61,7 +61,11 @@ class Kept(NamedTuple):
 
 
 class Recorder(Listener):
-    """With a `model`, passes count only while it is in train mode, and are dropped if backward frees them."""
+    """Keeps a small layer's pre-activations, and a large layer's sums.
+
+    Args:
+        model: If given, passes count only while it is in train mode, and are dropped if backward frees them.
+    """
 
     def __init__(self, backend: Backend, model: nn.Module | None) -> None:
         self.is_due = True
@@ -150,7 +154,7 @@ class Recorder(Listener):
             )
 
     def tensor_of(self, kept: Kept, layer: str) -> Tensor:
-        """For a call that is about to be penalized."""
+        """The tensor to penalize for one call of `layer`."""
         if kept.deferred is not None:
             return self._debts.track(kept.deferred, kept.tensor, layer)
         if self.was_overwritten(kept):
@@ -169,7 +173,7 @@ class Recorder(Listener):
         return has_changed and copied_at is None
 
     def drop_freed_passes(self, tape: Tape) -> None:
-        """A pass that went to backward without a penalty must neither pile up nor join the next one."""
+        """Forgets the passes that went to backward with no penalty, which must not join the next one."""
         if self._has_freed:
             self._has_freed, calls, is_freed = False, [], False
             for call in tape.calls:
@@ -222,7 +226,10 @@ class Recorder(Listener):
         return activate(z), sums, guard
 
     def _can_fuse(self, kind: Kind, z: Tensor, in_checkpoint: bool) -> bool:
-        """A checkpoint may recompute fused what first ran plain, so the saved tensor must serve both."""
+        """Whether our kernel can stand in for the activation.
+
+        A checkpoint may run a layer plain at first and fused in backward, so both must save the same values.
+        """
         saves_other_values = kind.in_place and kind.name in ("elu", "celu", "selu")
         if kind.fused is None or (in_checkpoint and saves_other_values):
             return False
@@ -245,7 +252,7 @@ class Recorder(Listener):
 
 
 def on_gradient(kept: Kept, node: object, listener: Callable[[Tensor], None]) -> None:
-    """In backward, `listener` gets the summed magnitudes of the gradient of a call's output, `node`'s."""
+    """In backward, gives `listener` the L1 norm of the gradient of a call's output, which `node` made."""
     if kept.deferred is not None:
         kept.deferred.listeners.append(listener)
     elif kept.gauge is not None:
@@ -259,11 +266,8 @@ def _on_gradient(node: object, listener: Callable[[Tensor], None]) -> None:
     def report(gradients: tuple) -> None:
         if gradients[0] is not None:
             gradient = gradients[0].detach()
-            listener(
-                torch.linalg.vector_norm(
-                    gradient, 1, dtype=torch.promote_types(gradient.dtype, torch.float32)
-                )
-            )
+            dtype = torch.promote_types(gradient.dtype, torch.float32)
+            listener(torch.linalg.vector_norm(gradient, 1, dtype=dtype))
 
     if isinstance(node, Node):
         node.register_prehook(report)

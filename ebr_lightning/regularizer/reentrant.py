@@ -16,7 +16,7 @@ class Deferred(NamedTuple):
     """An activation that ran without a graph."""
 
     place: tuple
-    """What recomputation can know it by."""
+    """How the same activation is recognised when it is recomputed."""
     site: Site
     mask: Tensor | None
     backend: Backend
@@ -44,19 +44,19 @@ class Debts:
         return Deferred(place, site, mask, self._backend, [])
 
     def track(self, call: Deferred, sums: Tensor, layer: str) -> Tensor:
-        """Makes `sums` differentiable. The penalty is newer than its passes, so its turn comes first."""
+        """Makes `sums` differentiable. Backward reaches the penalty before it recomputes any block."""
 
         def remember(gradient: Tensor) -> None:
             self._owed.setdefault(call.place, deque()).append((call, gradient, layer))
             after_backward(self._check_all_paid)
 
-        self._owed = {}  # what a backward pass that failed has left
+        self._owed = {}  # a backward pass that failed may have left some
         tracked = sums.detach().requires_grad_()
         tracked.register_hook(remember)
         return tracked
 
     def pay(self, watcher: Watcher, kind: Kind, z: Tensor) -> tuple[Tensor, list] | None:
-        """If it is owed a gradient: a `z` to activate, whose gradient will include it; and its listeners."""
+        """If this activation is owed a gradient: a `z` whose gradient will include it, and its listeners."""
         # A checkpointed segment may start at an activation module, with its source left outside.
         places = self._places.get(watcher.host, ())
         is_unique = len(places) == 1 and watcher.host.is_activation

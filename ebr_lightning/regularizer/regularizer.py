@@ -107,14 +107,15 @@ class EvidenceRegularizer:
         self._next_step = state.get("next_step", 0)
 
     def _advance(self, step: int | None) -> bool:
-        """Returns whether this step is penalized, and has the next passes watched only if theirs may be."""
+        """Whether `every_n_steps` picks this step. Also switches watching on or off for the next one."""
         recorder, every = self._engine.recorder, self._engine.options.every_n_steps
-        is_counted, step = step is None, self._next_step if step is None else step
+        is_counted = step is None
+        step = self._next_step if step is None else step
         self._next_step = step + 1
         was_watched, is_due = recorder.is_due, step % every == 0
         # Under gradient accumulation, the caller's next step may be this one again.
         recorder.is_due = self._next_step % every == 0 or (is_due and not is_counted)
-        # Off the model, the taps cost nothing. They stay for this step's backward pass if it is penalized.
+        # Taps come off between turns, but stay on for a penalized step's backward pass, which may recompute.
         if recorder.is_due and not was_watched and self._is_attached:
             self._engine.attach()
         elif not (recorder.is_due or is_due) and self._engine.tracer.taps[0].is_on:

@@ -111,7 +111,7 @@ class TaskScale:
         later: Mapping[Layer, frozenset[Layer]],
         exits: Collection[Layer] = (),
     ) -> "Measurement":
-        """Starts to listen to the backward pass that `penalty` will be part of. See `Choice`."""
+        """Starts to listen to the backward pass that `penalty` will be part of. See `Order`."""
         self._measurements.append(Measurement(penalty, shortfall, later, exits, self._has_no_task))
         return self._measurements[-1]
 

@@ -1,6 +1,6 @@
 """Gives each layer its rule, and keeps the table that tells users what is penalized and why not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ebr_kernels import Rule
@@ -97,9 +97,10 @@ class Table:
             self._penalized[layer[:2]] = layer
         return layer
 
-    def update(self, rows: Iterable[Row]) -> None:
+    def update(self, rows: Iterable[Row], unseen: Mapping[str, str]) -> None:
         """A pass that the loss ignores, such as a teacher's, says nothing new of a layer."""
         self.revision += 1
+        self.unseen |= unseen
         for row in rows:
             if row.skipped != UNREACHED or row.layer[:2] not in self.rows:
                 self.rows[row.layer[:2]] = row

@@ -69,7 +69,7 @@ def _python_method_name(function: Callable[..., Any]) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _watch_this_graph() -> None:
-    """torch.compile runs this as it traces, and never afterwards."""
+    """Puts `_compile` before the user's back end. torch.compile runs this only while it traces."""
     wrap_backend(_compile)
 
 
@@ -80,7 +80,7 @@ def _compile(backend: Callable[..., Any], graph: fx.GraphModule, examples: list[
         tokens = {node.args[0] for node in nodes_of(graph) if node.target is mark_entry}
         watched = _WatchedGraph(reader, examples, {id(reader.values.get(node)) for node in tokens})  # type: ignore[arg-type]
         taps = {id(reader.inputs[at]): examples[at].tap() for at in watched.tokens}
-        # What the graph's inputs will be is not known yet, so all but parameters are taken for the batch.
+        # This first replay only finds the activations. All inputs but parameters are taken for the batch.
         replay = Replay(make_taps(nn.Module(), None, False)[0], {}, taps)  # type: ignore[arg-type]
         for at in watched.parameters:
             replay.tape.tag(reader.inputs[at], Weights(Op.PLAIN, None, ("",), True))
@@ -129,7 +129,7 @@ class _WatchedGraph:
         idle = [watcher for watcher in idle if not watcher.is_watching and watcher.begin_pass(False)]
         watchers = watchers + idle if torch.is_grad_enabled() and not is_paused() else []
         with unwatched():
-            if (at := self._gauge) is not None:  # blocks that share a graph must not share the readings
+            if (at := self._gauge) is not None:  # each run gets its own, as blocks may share a graph
                 args = (*args[:at], args[at].detach().requires_grad_(), *args[at + 1 :])
             tags = [[watcher.tag_of(args[at]) for at in self.tensors] for watcher in watchers]
             outputs = self.run(*[args[at] for at in self.kept_inputs])

@@ -23,12 +23,15 @@ class Upstream:
         self.nearest: list[int | None] = []
         """The last run of weights before it, nonlinearities or not."""
         self.is_routed: list[bool] = []
+        """Whether its rows were picked by index."""
         self.is_joined: list[bool] = []
+        """Whether its rows come from different layers."""
         self.is_trainable: dict[int, bool] = {}
-        """Of each origin."""
-        # Sets of weights and pools, as the bits of an integer.
+        """For each origin, whether any of its weights takes a gradient."""
         self.ancestors: list[int] = []
+        """The weights and reductions before it, as a set of bits."""
         self.pools_of: Counter[int] = Counter()
+        """The reductions that read it, as the same bits."""
         self._bits: dict[int, int] = {}
         self._entries = entries
         for at, (step, parents) in enumerate(entries):
@@ -68,7 +71,7 @@ class Upstream:
         self.ancestors.append(ancestors)
 
     def _merged(self, parents: tuple[int, ...]) -> tuple[int, ...]:
-        """In `f(h) + h`, the weights behind `h` are an earlier layer's."""
+        """The parents' origins, less any that lies behind another: `f(h) + h` has only those of `f`."""
         found = {origin for parent in parents for origin in self.origins[parent]}
         behind = 0
         for origin in found:
@@ -76,7 +79,7 @@ class Upstream:
         return tuple(sorted(origin for origin in found if not behind & self._bits[origin]))
 
     def _starts_a_layer(self, weights: Weights, origins: tuple[int, ...]) -> bool:
-        """A bias does not, but a module that only scales, such as a hand-written norm, names its layer."""
+        """Whether these weights are a new origin. A bias is not, but a hand-written norm module is."""
         if weights.role is not Op.AFFINE or not origins:
             return True
         before = self._entries[max(origins)][0]
@@ -87,8 +90,8 @@ class Upstream:
 class Downstream:
     """Which weights each entry goes on to.
 
-    A frozen network counts only for its own activations, as to any other it is part of the loss. So what is
-    reached is a set of networks, as the bits of an integer.
+    A separate frozen network, such as a perceptual loss, makes its own activations hidden, but not the output
+    that feeds it. So each entry has the set of networks that it reaches, as the bits of an integer.
     """
 
     def __init__(self, entries: Sequence[Entry], upstream: Upstream, ignored: Collection[Tap]) -> None:
@@ -128,7 +131,7 @@ class Downstream:
             elif step in (Op.POOL, Op.SOFTMAX):
                 is_bare = False
             for parent in parents:
-                # Squeeze-excite scales the very tensor that it pooled, even where that is a single pixel.
+                # Squeeze-excite scales the tensor that it pooled. That shows a gate even on a single pixel.
                 is_gate = step is Op.GATE or (
                     step is Op.MULTIPLY
                     and any(upstream.pools_of[other] & upstream.ancestors[parent] for other in parents)

@@ -45,9 +45,9 @@ def follow(
     if name in names.NOISES:
         tape.tag(outputs[0], Op.NOISE)
         return
-    operands = tensors_in((*args, *kwargs.values()) if kwargs else args)[
-        :: -1 if operation.is_reversed else 1
-    ]
+    operands = tensors_in((*args, *kwargs.values()))
+    if operation.is_reversed:
+        operands.reverse()
     if name == "broadcast_tensors":
         for x, output in zip(operands, outputs, strict=True):
             follow(tape, host, tag_of, operation_of("expand"), (x,), {}, output)
@@ -56,27 +56,20 @@ def follow(
     tagged = [
         (x, tag) for x in (operands[:1] if name in names.READ_FIRST else operands) if (tag := tag_of(x))
     ]
-    is_alone = len(operands) == 1 or operation.step is not Op.MULTIPLY  # a factor may be a gate
+    # Most operations take one tensor from the batch and no weights. A product may also make it a gate.
+    is_alone = len(operands) == 1 or operation.step is not Op.MULTIPLY
     if operation.is_ordinary and is_alone and len(tagged) == 1 and type(flow := tagged[0][1]) is Flow:
         for output in outputs:
             is_smooth = output.is_floating_point() or output.is_complex()
-            axes = (
-                flow.axes
-                if isinstance(flow.axes, str)
-                else operation.move(call, tagged[0][0], flow.axes, output)
-            )
+            index = tape.add(operation.step if is_smooth else Op.DISCRETE, (flow.index,))
             tape.tag(
-                output,
-                Flow(
-                    tape.add(operation.step if is_smooth else Op.DISCRETE, (flow.index,)), axes, flow.source
-                ),
+                output, Flow(index, operation.axes_after(call, tagged[0][0], flow.axes, output), flow.source)
             )
         return
     if operands:
         _Application(tape, host, operation, call, tagged).tag(outputs)
-    if (
-        operation.in_place and (base := base_of(outputs[0])) is not outputs[0]
-    ):  # the base is written to as well
+    # Writing to a view also changes the tensor that it views.
+    if operation.in_place and (base := base_of(outputs[0])) is not outputs[0]:
         parents = tuple(tag.index for x in (base, outputs[0]) if isinstance(tag := tape.tag_of(x), Flow))
         tape.tag(base, Flow(tape.add(Op.SCATTER, parents), getattr(tape.tag_of(base), "axes", MIXED), None))
 
@@ -113,7 +106,7 @@ class _Application:
             self.tape.tag(output, tag)
 
     def _meets_the_batch(self, output: Tensor) -> bool:
-        """An untagged operand may be the batch, or a buffer or noise that only changes the weights."""
+        """Whether the weights act on the batch. An untagged operand may also be a buffer or noise."""
         if self.name in names.READ_FIRST:  # a lookup in a table
             return self.weights[0][0].ndim <= 2 and self._picks_rows()
         if self.flows or len(self.weights) == len(self.call.operands):
@@ -196,13 +189,13 @@ class _Application:
             elif self.noises and (self.name in names.CONTRACTIONS or self.name == "addcmul"):
                 is_gate = self.name != "addcmul" or x is not self.call.operands[0]
             elif self.name in names.CONTRACTIONS and len(self.flows) > 1:
-                is_gate = isinstance(self._moved(x, flow.axes, output), str)
+                is_gate = isinstance(self.operation.axes_after(self.call, x, flow.axes, output), str)
             parents.append(self.tape.add(Op.GATE, (flow.index,)) if is_gate else flow.index)
         return parents
 
     def _axes(self, output: Tensor) -> Axes:
         """Those of an operand whose neurons are still the output's, or else why none are."""
-        found = [(x, self._moved(x, flow.axes, output)) for x, flow in self.flows]
+        found = [(x, self.operation.axes_after(self.call, x, flow.axes, output)) for x, flow in self.flows]
         if found and found[0][1] == found[-1][1] and len(found) <= 2:
             return found[0][1]
         reasons = [axes for _, axes in found if isinstance(axes, str) and axes is not NO_WEIGHTS]
@@ -212,11 +205,8 @@ class _Application:
         # The largest operand decides, and not one that only conditions it, as a time embedding does.
         return max(known, key=lambda pair: (pair[0].numel(), -len(pair[1])))[1]
 
-    def _moved(self, x: Tensor, axes: Axes, output: Tensor) -> Axes:
-        return axes if isinstance(axes, str) else self.operation.move(self.call, x, axes, output)
-
     def _picks_rows(self) -> bool:
-        """Several index tensors, as in `x[arange(B), last]`, pool positions and route nothing."""
+        """Whether it routes rows by index. `x[arange(B), last]` does not: it takes one from each sample."""
         if self.name == "getitem":
             indices = [each for each in self.call.index if isinstance(each, Tensor | list)]
             if len(indices) != 1 or not isinstance(index := indices[0], Tensor):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ebr_lightning._core.private import HigherOrderOperator
 from ebr_lightning.tracing import axes
 from ebr_lightning.tracing.activations import OPTIONS, UNKNOWN
-from ebr_lightning.tracing.axes import Move
+from ebr_lightning.tracing.axes import Applied, Axes, Move
 from ebr_lightning.tracing.tape import Op
 
 
@@ -85,9 +85,13 @@ class Operation(NamedTuple):
     is_query: bool = False
     """Whether it only describes a tensor, as `x.shape` does."""
     is_reversed: bool = False
-    """As `a.__rmatmul__(b)` is."""
+    """Whether it takes its operands in reverse, as `a.__rmatmul__(b)` does."""
     runs_modules: bool = False
-    """As a backward pass does for checkpoints."""
+    """Whether modules may run inside it, as checkpointed ones do in a backward pass."""
+
+    def axes_after(self, call: Applied, x: Tensor, before: Axes, output: Tensor) -> Axes:
+        """Where the neurons of the operand `x` are in an output."""
+        return before if isinstance(before, str) else self.move(call, x, before, output)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -57,13 +57,13 @@ class Plan:
     """What one tape holds."""
 
     verdicts: Mapping[int, Verdict]
-    """By the index of the activation's entry."""
+    """One for each call of an activation, by the index of its entry."""
     unseen: Mapping[str, str]
     """The candidates that have no known activation to give a verdict on, by name, with the reason."""
     missed: tuple[Tap, ...]
     """The sources whose output went through a known activation that was not reported."""
     sources: frozenset[Tap]
-    """All whose weights ran."""
+    """All modules whose weights ran."""
     entries: Sequence[Entry]
 
     def behind(self, index: int | None) -> set[int]:
@@ -185,7 +185,7 @@ def _why_unseen(step: object, is_seen_elsewhere: bool, is_activated: bool) -> st
 
 
 def _with_orphans_adopted(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """With no graph to ask, a tensor of unknown origin is taken to come from those that nothing else read."""
+    """Without gradients, a tensor from unseen code is taken to come from those that nothing has read."""
     read = {parent for _, parents in entries for parent in parents}
     adopted: list[Entry] = []
     unread: list[int] = []

@@ -22,7 +22,7 @@ _DATA_DEPENDENT_SIZE = 8191  # a prime, which no real axis is likely to be confu
 @fx.node.has_side_effect
 @torch.compiler.allow_in_graph
 def mark_entry(token: Tensor, mask: Tensor | None, is_selected: bool, sets_mask: bool, inputs: list) -> None:
-    """In a traced graph, marks where a tapped module starts. As its arguments are read, they are guarded."""
+    """Marks where a tapped module starts in a graph. torch.compile traces anew if these arguments change."""
 
 
 class Entered(NamedTuple):
@@ -140,7 +140,7 @@ class Reader:
             self._stand_ins[id(node.meta["example_value"])] = value
 
     def _stand_in(self, value: Any) -> Any:
-        """With plain numbers for symbolic ones, as comparing those would add guards to the graph."""
+        """A meta tensor for a tensor, and a number for a symbol, since comparing symbols would add guards."""
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return _DATA_DEPENDENT_SIZE if example_of(value) is None else example_of(value)
         if isinstance(value, tuple | list):

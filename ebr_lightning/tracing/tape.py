@@ -1,4 +1,4 @@
-"""The tape: what one thread's forward passes computed from what. It holds no opinion on layers."""
+"""The tape records what one thread's forward passes computed from what. The plan then finds the layers."""
 
 import functools
 import re
@@ -44,7 +44,7 @@ class Op(Enum):
 
 
 class Weights(NamedTuple):
-    """Weights meet the batch. As a tensor's tag: it is a parameter, or was computed from parameters alone."""
+    """As an entry, weights meet the batch. As a tag, the tensor was computed from parameters alone."""
 
     role: Op
     owner: Tap | None
@@ -86,7 +86,7 @@ class Flow(NamedTuple):
     """The tag of a tensor that was computed from the batch."""
 
     index: int  # type: ignore[assignment]
-    """Of the entry that made it."""
+    """The index of the entry that made it."""
     axes: Axes
     source: Tap | None
     """The module that gave it, if that is sure to name its layer."""
@@ -99,12 +99,12 @@ class Call(NamedTuple):
     """One run of an activation."""
 
     index: int  # type: ignore[assignment]
-    """Of its `Site` among the entries."""
+    """The index of the entry that holds its `Site`."""
     shape: Size
     kept: Any
     """Whatever the listener keeps of it."""
     mask: Tensor | None
-    """The one for all layers, as it was when this ran."""
+    """The mask that applied to all layers when it ran."""
 
 
 _ACTIVATION_NODE = re.compile(
@@ -130,7 +130,8 @@ class Tape:
         self.without_graph: list[int] = []
         """The activations that ran without gradients, as in a reentrant checkpoint."""
         self._checks_versions = checks_versions
-        # By id and weakly, so that tensors are neither changed nor kept alive. With each one's version.
+        # Tags are held by id and with a weak reference, so that tensors are neither changed nor kept alive.
+        # The number is the tensor's version when it was tagged.
         self._tags: dict[int, tuple[weakref.ref[Tensor], Tag, int]] = {}
         self._earlier_tags: dict[int, tuple[weakref.ref[Tensor], Tag, int]] = {}
 
@@ -147,7 +148,7 @@ class Tape:
         self._tags[id(tensor)] = weakref.ref(tensor), tag, version
 
     def tag_landmark(self, tensor: Tensor, flow: Flow) -> None:
-        """Tags a layer's input or output."""
+        """Tags a layer's input or output, and makes its autograd node a landmark."""
         self.tag(tensor, flow)
         if not tensor.is_nested:
             self.landmarks[node_of(tensor)] = flow, tensor.shape
@@ -197,7 +198,7 @@ class Tape:
                     tags[key] = tensor, tag._replace(index=moved[tag.index]), version
 
     def bridge(self, tensor: Tensor) -> Flow | None:
-        """The flow of a tensor from TorchScript, a kernel or the user's loop, by its autograd graph."""
+        """Finds the flow of a tensor that unseen code made, by walking its autograd graph to landmarks."""
         if tensor.grad_fn is None:
             return None
         parents: dict[tuple[Op, int], None] = {}

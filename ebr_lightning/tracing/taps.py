@@ -1,7 +1,7 @@
 """Stand-ins for `module.forward`, which tell a tracer where in the model execution is.
 
-They are instance attributes and not hooks, as `torch.compile` guards on the former only: a graph compiled
-before hooks were added would skip them.
+They are instance attributes and not hooks. torch.compile notices a new `forward` and compiles again, but a
+graph that was compiled before a hook was added would skip that hook.
 """
 
 import inspect
@@ -81,13 +81,13 @@ class Tap(Patch):
         """Whether it is a registered activation that was seen to return a sine or a cosine."""
         self.selected = True
         self.own_mask: Tensor | None = None
-        """Where layers have masks of their own."""
+        """Its mask in this step, if the `mask` option has given a dict of them."""
         self.mask_position = None if self.is_whole else _mask_position(type(module))
-        """Of `attention_mask` among its arguments, if it is a model of tokens. Or `TAKES_IMAGES`."""
+        """If it is a model of tokens, where it takes `attention_mask`. If of images, `TAKES_IMAGES`."""
         self.ran_without_grad = False
-        """During training, as a teacher does."""
+        """Whether it has run without gradients during training, as a teacher network does."""
         self.token = torch.empty(0, device="cpu")
-        """Stands for this tap among the inputs of a compiled graph, which identical blocks share."""
+        """Identical blocks share one compiled graph. This input tells the graph which of them is running."""
         self.token.tap = weakref.ref(self)  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +97,7 @@ class Tap(Patch):
 
     @never_compiled
     def _note_run(self) -> bool:
-        """For a call without gradients. Returns whether it may be part of a reentrant checkpoint."""
+        """Notes a call without gradients, and returns whether it may be part of a reentrant checkpoint."""
         if torch.compiler.is_dynamo_compiling():
             return False
         self.ran_without_grad = self.ran_without_grad or self.tracer.listener.is_listening()
@@ -168,13 +168,13 @@ def make_taps(model: nn.Module, tracer: Runner, sees_no_grad: bool) -> list[Tap]
 
 
 def why_unreachable(tap: Tap) -> str | None:
-    """Why this module's activations cannot be seen, if it has such."""
+    """If this module has activations that cannot be seen, the reason."""
     reasons = (reason for types_, reason in UNREACHABLE.items() if isinstance(tap.module, types_))
     return None if tap.kind else next(reasons, None)
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Those that are layers in their own right, and not parts of this one."""
+    """The children that are layers in their own right, and not parts of this module."""
     if isinstance(module, nn.MultiheadAttention | torch.jit.ScriptModule):
         return []
     return [(key, child) for key, child in module.named_children() if key != "parametrizations"]
@@ -202,7 +202,7 @@ def _is_stock_activation(module: nn.Module) -> bool:
 
 
 def _mask_position(module_type: type) -> int | None:
-    """Inner blocks take an `attention_mask` too, but in whatever form their attention wants."""
+    """See `Tap.mask_position`. Only whole models count, as inner blocks get the mask in other forms."""
     forward = inspect.getattr_static(module_type, "forward", None)
     names = list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
     takes_both = "attention_mask" in names and ("input_ids" in names or "inputs_embeds" in names)
@@ -215,7 +215,7 @@ def _views_a_parameter(tensor: Tensor) -> bool:
     return isinstance(base_of(tensor), nn.Parameter)
 
 
-# Weak, as a parametrized module has a class of its own that refers to it.
+# The keys are weak, because a parametrized module has a class of its own, which would keep it alive.
 _TAP_CLASSES: weakref.WeakKeyDictionary[type, type[Tap]] = weakref.WeakKeyDictionary()
 
 

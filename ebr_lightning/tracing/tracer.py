@@ -58,9 +58,10 @@ class Tracer:
         self.masks_differ = False
         """Whether layers have masks of their own, in place of one for all."""
         self.gauge: Tensor | None = None
-        """Set it to zeros that require a gradient, and compiled graphs measure activations' gradients.
+        """If this is a vector of zeros that requires a gradient, compiled graphs report through it.
 
-        Each run gets a copy, whose gradient holds the summed magnitudes of each activation's output's.
+        Each run of a graph gets a copy. After backward, the copy's gradient has one number for each
+        activation: the sum of the magnitudes of the gradient of that activation's output.
         """
         selectors = [] if layers is None else as_selectors(layers)
         if layers is not None:
@@ -75,7 +76,7 @@ class Tracer:
 
     @property
     def watcher(self) -> "_Mode":
-        """This thread's."""
+        """The calling thread's watcher."""
         return self._threads.watcher
 
     def attach(self) -> None:
@@ -83,7 +84,7 @@ class Tracer:
             tap.install()
 
     def detach(self) -> None:
-        """Safe to repeat, and so also cleans up after Ctrl-C."""
+        """Takes the taps off. It is safe to repeat, so it also finishes what Ctrl-C cut short."""
         for tap in self.taps:
             tap.remove()
         self._threads.watcher.stop()
@@ -103,7 +104,7 @@ class Tracer:
         self.decoder_mask = None
 
     def plan(self, ignored: Collection[Tap] = ()) -> Plan:
-        """For this thread's tape. A late branch, a detached pass or an unfreeze is just another tape."""
+        """The plan of this thread's tape. A late branch or an unfrozen layer gives a new tape and plan."""
         entries = self.watcher.tape.entries
         for known, their_ignored, plan in self._plans:
             if known == entries and their_ignored == ignored:
@@ -150,6 +151,7 @@ class Tracer:
 
     @only_callees_compiled
     def _run_module(self, tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Runs a tapped module inside a watched pass, with no shortcut."""
         watcher = self._threads.watcher
         if tap.is_whole:
             return (watcher.run_registered if tap.kind else watcher.run_source)(tap, tap.inner, args, kwargs)
@@ -217,7 +219,7 @@ class _Mode(Repeater, TorchFunctionMode):
 
     @never_compiled
     def start(self, is_scope: bool) -> bool:
-        """Returns False if what starts now does not count."""
+        """Starts to watch operations, unless the pass that begins now does not count. Returns which."""
         if self.begin_pass(is_scope):
             self.is_watching = True
             push_mode(self)
@@ -228,7 +230,8 @@ class _Mode(Repeater, TorchFunctionMode):
         count = mode_count()
         if count and mode_at(count - 1) is self:
             pop_mode()
-        elif count and any(mode_at(at) is self for at in range(count)):  # Ctrl-C left another mode above it
+        elif count and any(mode_at(at) is self for at in range(count)):
+            # Ctrl-C has left another mode above this one, so this one is taken out from under it.
             for other in reversed([pop_mode() for _ in range(count)]):
                 if other is not self:
                     push_mode(other)

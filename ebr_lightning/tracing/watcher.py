@@ -62,21 +62,21 @@ class Watcher:
         self.host = root
         """The innermost module that is running."""
         self.host_region: object = None
-        """The checkpoint in which `host` started."""
+        """The non-reentrant checkpoint in which `host` started, if any."""
         self.is_watching = False
         """Whether operations are reported here now."""
         self.is_recomputing = False
         self.is_muted = False
-        """Inside a module that is taken as one step."""
+        """Whether a module is running that counts as one step, so that its operations are ignored."""
         self.place = Place(root, 0, False)
         self.transforms = 0
         """How many `torch.func` transforms a compiled graph has open."""
         self._depth = 0
         self._wave: Tensor | None = None
-        """The last sine or cosine computed inside a registered activation."""
+        """The last sine or cosine that a registered activation computed. A periodic one returns it."""
 
     def new_tape(self) -> Tape:
-        # Between two passes that are not in one scope, the user's loop may write to a tensor unseen.
+        # With no scope, the user's loop runs unwatched between passes, and may write to a tagged tensor.
         return Tape(checks_versions=not self._is_scoped)
 
     def begin_pass(self, is_scope: bool) -> bool:
@@ -125,7 +125,7 @@ class Watcher:
         tap, (self.host, self.host_region, start) = self.host, outer
         self._depth -= 1
         if tap.is_source and not (tap.is_container or tap.kind or self.is_recomputing):
-            # A kernel of the module's own may have hidden its product.
+            # If no product with its weights was seen, it used a kernel of its own, and counts as one step.
             steps = [step for step, _ in self.tape.entries[start:] if isinstance(step, Weights)]
             has_matrix = any(parameter.ndim > 1 for parameter in tap.parameters())
             if not steps or (has_matrix and all(step.role is Op.AFFINE for step in steps)):
@@ -178,7 +178,7 @@ class Watcher:
         return self._run_activation(operation, function, args, kwargs)
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
-        """None for the batch as it came, and for constants."""
+        """Where a tensor comes from. None for the batch as it came in, and for constants."""
         tag = self.tape.tag_of(tensor)
         if tag is not None or (
             type(tensor) is Tensor and not tensor.requires_grad and not self.host.is_source
@@ -259,14 +259,14 @@ class Watcher:
         return self.activation(Kind(kind.name, EVIDENCE_KINDS["hardtanh"]), y, lambda y: y)
 
     def _note_inputs(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        """With no autograd graph, only this tells the batch from the result of code that ran out of sight."""
+        """Tags the model's inputs. With no autograd graph, they would pass for results of unseen code."""
         batch = Flow(self.tape.add(Op.INPUT, ()), NO_WEIGHTS, None)
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and self.tag_of(leaf) is None:
                 self.tape.tag(leaf, batch)
 
     def _flows_of(self, values: tuple) -> list[Flow]:
-        """Of what goes into weights or an activation."""
+        """The flows of the tensors that go into weights or an activation."""
         flows = []
         for tensor in tensors_in(values):
             tag = self.tag_of(tensor)
@@ -286,6 +286,7 @@ class Watcher:
                 self.tape.tag_landmark(tensor, Flow(index, axes, tap))
 
     def _obstacle(self, z: Tensor, axes: Axes) -> str | None:
+        """Why an activation of `z` cannot be measured here, if it cannot."""
         if self.transforms or in_func_transform():
             return IN_TRANSFORM
         # A reentrant checkpoint is an autograd function too, but one that runs whole modules.

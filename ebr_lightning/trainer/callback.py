@@ -79,7 +79,7 @@ class EBRCallback(PenaltyCallback):
         self._state, self._lines_shown = {}, set()
 
     def begin_step(self, trainer: Trainer) -> bool:
-        # Built at the first step: after configure_model, FSDP's wrapping and SWA's copy.
+        # The engine is built at the first step, once configure_model and FSDP have given the model its form.
         engine = self._engine = self._engine or self._start(trainer, trainer.lightning_module)
         if not is_due(trainer, engine.options.every_n_steps):
             return False
@@ -137,7 +137,7 @@ class EBRCallback(PenaltyCallback):
         else:
             value = self._compute(trainer, loss, engine.tracer.taps_holding(ignored) if ignored else ())
         self._was_just_taken = False
-        # A penalty that the module took only to look at is still owed.
+        # If the module took a penalty but did not add it to the loss, as for logging, it is added here.
         if self._taken and pl_module.automatic_optimization:
             reached = graph_of(loss)
             for taken in self._taken:
