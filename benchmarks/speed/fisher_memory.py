@@ -1,7 +1,6 @@
 """Peak memory of the Fisher information on pretrained models, each case in a process of its own."""
 
 import multiprocessing
-import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -40,6 +39,8 @@ def _measure(name: str, structure: str) -> Row:
     for _ in range(BATCHES):
         metric.update(model, inputs)
     trace = metric.compute()["trace"].item()
+    import resource  # Windows has none, and can still run the other Fisher benchmarks
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "model": name,

@@ -17,7 +17,8 @@ def row_mask(mask: Tensor, z: Tensor, neuron_dim: int) -> Tensor | None:
     """`mask` as booleans in the shape of the rows of `z`, or None if it does not fit them."""
     if not mask_fits(mask.shape, z.shape, neuron_dim):
         return None
-    rows, mask = _row_shape(z.shape, neuron_dim), mask.to(z.device, torch.bool)
+    # Backward reads the mask again, and by then the user may have filled theirs with the next batch's.
+    rows, mask = _row_shape(z.shape, neuron_dim), mask.to(z.device, torch.bool, copy=True)
     if mask.ndim > len(rows):
         return mask.reshape(rows)
     return mask.reshape([*mask.shape, *[1] * (len(rows) - mask.ndim)]).expand(rows)

@@ -21,7 +21,6 @@ class Patch:
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self._name = owner, name
         self.inner: Callable[..., Any] = getattr(owner, name)
-        self._stand_in = self.__call__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner(*args, **kwargs)
@@ -33,7 +32,7 @@ class Patch:
             self.replaced, self.inner = current, getattr(self.owner, self._name)
             # The stand-in is a bound method. For a callable object, torch.compile would compile each of
             # several identical blocks anew.
-            attributes[self._name] = self._stand_in
+            attributes[self._name] = self.__call__
         self.is_on = True
 
     def remove(self) -> None:
@@ -42,7 +41,7 @@ class Patch:
         top = attributes.get(self._name)
         if top is None:
             self._is_buried = False
-        elif top is not self._stand_in:
+        elif getattr(top, "__self__", None) is not self:
             for above in _stack(top):
                 if getattr(above.replaced, "__self__", None) is self:
                     above.inner, above.replaced = self.inner, self.replaced
@@ -56,7 +55,8 @@ class Patch:
 
     def is_outermost(self) -> bool:
         """Whether the method is as this patch has left it, on or off."""
-        return self.owner.__dict__.get(self._name) is (self._stand_in if self.is_on else None)
+        top = self.owner.__dict__.get(self._name)
+        return getattr(top, "__self__", None) is self if self.is_on else top is None
 
     def beneath(self) -> list["Patch"]:
         """The patches of the same method that were on before this one."""

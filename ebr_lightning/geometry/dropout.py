@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.graph import graph_of
 from ebr_lightning.fisher.convolutions import Convolution, TransposedConvolution
 from ebr_lightning.fisher.layer import widened
 from ebr_lightning.fisher.linear import Linear, Product
@@ -69,15 +70,27 @@ def dropout_penalty(
 def _rates_by_module(model: nn.Module, rate: float | Mapping[str, float]) -> dict[nn.Module, float]:
     if not isinstance(rate, Mapping):
         return {module: rate for module in model.modules() if _is_affine(module)}
-    rates: dict[nn.Module, float] = {}
-    for pattern, value in rate.items():
-        found = [
-            module for name, module in model.named_modules() if name == pattern or fnmatchcase(name, pattern)
-        ]
-        if not found:
-            raise ValueError(f"rate names {pattern!r}, and no module of the model matches it.")
-        rates |= dict.fromkeys(found, value)
-    return rates
+    return {module: value for pattern, value in rate.items() for module in _named(model, pattern)}
+
+
+def _named(model: nn.Module, pattern: str) -> list[nn.Module]:
+    found = [
+        module for name, module in model.named_modules() if name == pattern or fnmatchcase(name, pattern)
+    ]
+    if not found:
+        raise ValueError(f"rate names {pattern!r}, and no module of the model matches it.")
+    return found
+
+
+def _check_called(model: nn.Module, pattern: str, called: set[nn.Module], logits: Tensor) -> None:
+    """A layer may sit out a pass, as an expert does. But one whose weights ran must have got its mask."""
+    if called.isdisjoint(modules := _named(model, pattern)):
+        used = {getattr(node, "variable", None) for node in graph_of(logits)}
+        if any(parameter in used for module in modules for parameter in module.parameters()):
+            raise ValueError(
+                f"rate names {pattern!r}, but the model uses its weights without calling it, so its input "
+                "cannot be dropped. Name a module that is called."
+            )
 
 
 def _is_affine(module: nn.Module) -> bool:
@@ -93,8 +106,10 @@ def _repeat_with_masks(
     """
     rates, spare_data = _rates_by_module(forward.model, rate), not isinstance(rate, Mapping)
     masks: list[tuple[Tensor, float]] = []
+    called: set[nn.Module] = set()
 
     def multiply(rate: float, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+        called.add(module)
         input = (*args, *kwargs.values())[0]
         if not (isinstance(input, Tensor) and input.is_floating_point()):
             raise TypeError(f"Dropout needs floating-point inputs, and a {type(module).__name__} got none.")
@@ -113,4 +128,7 @@ def _repeat_with_masks(
         for module, own_rate in rates.items():
             hook = functools.partial(multiply, own_rate)
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        return forward.repeat(batch=batch), masks
+        logits = forward.repeat(batch=batch)
+    for pattern in rate if isinstance(rate, Mapping) else ():
+        _check_called(forward.model, pattern, called, logits)
+    return logits, masks

@@ -76,7 +76,7 @@ def diagnose(
     check_has_forward(model, "pass the network inside it")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
     probe = Probe(model, options)
-    with _evaluating(model):
+    with contextlib.closing(probe.tracer), _evaluating(model):
         for batch in itertools.islice(dataloader, max_batches):
             batch = move_data_to_device(batch, device)
             with probe.watching(batch):

@@ -136,29 +136,18 @@ class Tap(Patch):
 
 def make_taps(model: nn.Module, tracer: Runner, sees_no_grad: bool) -> list[Tap]:
     """A tap for each module that has weights or may call an activation, and first for the model itself."""
-    taps: dict[nn.Module, Tap] = {}
-    seen = set()
-
-    def visit(lineage: Lineage) -> None:
-        name, module = lineage[-1]
-        if module in seen:
-            return
-        seen.add(module)
-        if isinstance(module, nn.DataParallel):
-            raise TypeError("nn.DataParallel runs copies of the model that cannot be followed. Use DDP.")
-        children = _children(module)
+    taps = {
+        module: _tap_class(type(module))(lineage, tracer, sees_no_grad)
+        for module, lineage in _lineages((("", model),), {}).items()
         # What torch.compile returns keeps its compiled code in `forward`.
-        if not any(key == "_orig_mod" for key, _ in children):
-            taps[module] = _tap_class(type(module))(lineage, tracer, sees_no_grad)
-        for key, child in children:
-            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, nn.parallel.DistributedDataParallel)
-            visit((*lineage, (name if is_wrapped else f"{name}.{key}".lstrip("."), child)))
-        if _is_plain_sequential(module) and all(map(_is_stock, module)):  # type: ignore[call-overload]
-            parts = [taps[child] for child in module]  # type: ignore[attr-defined]
-            if all(part.is_stock and type(part.module).__call__ is nn.Module.__call__ for part in parts):
-                taps[module].is_stock, taps[module].parts = True, parts
-
-    visit((("", model),))
+        if not any(key == "_orig_mod" for key, _ in _children(module))
+    }
+    for tap in taps.values():
+        children: Any = tap.module if _is_plain_sequential(tap.module) else ()
+        if children and all(
+            _is_stock(each) and taps[each].is_stock and _has_plain_call(each) for each in children
+        ):
+            tap.is_stock, tap.parts = True, [taps[each] for each in children]
     first, *others = taps.values()
     # A layer such as Dropout needs no tap, as its operation tells all there is to know.
     return [
@@ -171,6 +160,19 @@ def why_unreachable(tap: Tap) -> str | None:
     """If this module has activations that cannot be seen, the reason."""
     reasons = (reason for types_, reason in UNREACHABLE.items() if isinstance(tap.module, types_))
     return None if tap.kind else next(reasons, None)
+
+
+def _lineages(lineage: Lineage, found: dict[nn.Module, Lineage]) -> dict[nn.Module, Lineage]:
+    """Adds the last module of `lineage` to `found`, and all inside it. A shared one keeps its first name."""
+    name, module = lineage[-1]
+    if isinstance(module, nn.DataParallel):
+        raise TypeError("nn.DataParallel runs copies of the model that cannot be followed. Use DDP.")
+    if module not in found:
+        found[module] = lineage
+        for key, child in _children(module):
+            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, nn.parallel.DistributedDataParallel)
+            _lineages((*lineage, (name if is_wrapped else f"{name}.{key}".lstrip("."), child)), found)
+    return found
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -193,6 +195,10 @@ def _is_plain_sequential(module: nn.Module) -> bool:
     return inspect.getattr_static(type(module), "forward", None) is nn.Sequential.forward and bool(
         _children(module)
     )
+
+
+def _has_plain_call(module: nn.Module) -> bool:
+    return type(module).__call__ is nn.Module.__call__
 
 
 def _is_stock_activation(module: nn.Module) -> bool:

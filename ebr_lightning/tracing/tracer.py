@@ -96,6 +96,13 @@ class Tracer:
     def __exit__(self, *exception: object) -> None:
         self.detach()
 
+    def close(self) -> None:
+        """Ends its use. It and its taps form a cycle, which would keep the model alive for a while."""
+        self.detach()
+        for tap in {part for each in self.taps for part in (each, *each.parts)}:
+            del tap.tracer
+        vars(self).clear()
+
     def rewind(self) -> None:
         """Starts this thread on an empty tape, with no masks."""
         watcher = self._threads.watcher

@@ -153,3 +153,9 @@ def test_dropout_penalty_is_deterministic_and_adds_over_layers():
     assert penalty == dropout_penalty(model, x, rate=0.2)
     torch.testing.assert_close(penalty, sum(dropout_penalty(model, x, rate={name: 0.2}) for name in "35"))
     assert_gradient_matches_differences(lambda: dropout_penalty(model, x, rate=0.2), model)
+
+
+def test_a_named_layer_that_is_never_called_is_refused():
+    block = nn.TransformerEncoderLayer(4, 1, 8, dropout=0.0, batch_first=True)
+    with pytest.raises(ValueError, match=r"'self_attn.out_proj'.*without calling it"):
+        dropout_penalty(block, torch.randn(3, 2, 4), rate={"linear2": 0.1, "self_attn.out_proj": 0.1})

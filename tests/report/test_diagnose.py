@@ -1,5 +1,7 @@
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -115,3 +117,16 @@ def test_a_bad_option_is_named_before_anything_runs(option):
 def test_what_is_no_module_is_named():
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, not a list"):
         diagnose([nn.Linear(8, 8)], [torch.randn(4, 8)])
+
+
+def test_the_model_is_freed_at_once_afterwards():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(), nn.Linear(4, 1))
+    weights = [weakref.ref(each) for each in model.parameters()]
+    gc.disable()
+    try:
+        diagnosis = diagnose(model, [torch.randn(9, 4)], verbose=False)
+        del model
+        assert diagnosis.layers
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()

@@ -136,3 +136,15 @@ def test_a_lookup_in_fixed_vectors_is_no_routing():
         regularizer.set_batch({"attention_mask": mask})
         model(vectors[ids])
         assert_near(gradients(model, regularizer.penalty()), expected)
+
+
+def test_a_mask_that_is_refilled_before_backward_keeps_its_gradient(size):
+    model, x = nn.Sequential(nn.Linear(5, 5), nn.ReLU(), nn.Linear(5, 1)), torch.randn(9, 5)
+    mask = x[:, 0] > x[:, 0].median()
+    expected = gradients(model, by_hand(model[0](x)[mask.clone()]))
+    with EvidenceRegularizer(model, **SETTINGS, mask=lambda batch: mask) as regularizer:
+        regularizer.set_batch(x)
+        model(x)
+        penalty = regularizer.penalty()
+        mask.logical_not_()
+        assert_near(gradients(model, penalty), expected)
