@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ebr_lightning import evidence_penalty, evidence_sums, options
 from ebr_lightning.regularizer import strength
-from ebr_lightning.regularizer.strength import OnGradient, TaskScale
+from ebr_lightning.regularizer.measurement import OnGradient
+from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import Layer
 
 
@@ -36,23 +37,26 @@ class DefaultPenalties:
 
     def __call__(self, pre_activations: Sequence[Tensor], last_activation: Tensor) -> Tensor:
         widths = [z.shape[self.neuron_dim] // len(self.scales) for z in pre_activations]
-        # In a plain chain, every layer has the last one's factor.
+        # In a plain chain, every layer goes by what was measured at the last one.
         last = Layer("last", "", widths[-1], rule=None, follows_task=True, is_bounded=self.is_bounded)
         for scale in self.scales:
             if scale.has_news:
                 scale.update(is_synced=False)
-        factors = torch.tensor(
-            [scale.factor(last, len(widths)) for scale in self.scales], dtype=torch.float64
-        )
+        factors = {width: self._factors(last._replace(width=width), len(widths)) for width in set(widths)}
         total = 0
         for z, width in zip(pre_activations, widths, strict=True):
             default = options.default_strength(self.is_bounded, width, len(widths))
-            total = total + scaled_penalty(z, factors, self.neuron_dim, strength=default, **self.settings)
+            total = total + scaled_penalty(
+                z, factors[width], self.neuron_dim, strength=default, **self.settings
+            )
         is_due = [scale.advance() for scale in self.scales]
         for net, shortfall in enumerate(self._shortfalls(pre_activations) if any(is_due) else ()):
             listener = self.scales[net].measure(total, shortfall, {last: frozenset()}).listener(last, call=0)
             last_activation.register_hook(functools.partial(self._report, listener, net))
         return total
+
+    def _factors(self, layer: Layer, depth: int) -> Tensor:
+        return torch.tensor([scale.factor(layer, depth) for scale in self.scales], dtype=torch.float64)
 
     @torch.no_grad()
     def _shortfalls(self, pre_activations: Sequence[Tensor]) -> Tensor:

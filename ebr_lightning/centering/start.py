@@ -54,8 +54,8 @@ def center_hyperplanes(
         layers: Names, globs, module types or a function of `(name, module)`. The default is all. A layer
             that a name or a glob picks is centered even if it has learned something.
         sync_ranks: In a distributed run, all ranks must call this, and all get rank 0's parameters.
-        targets: The batch's labels or values. If the values are all below 1 in size, a new output layer is
-            scaled down with them. A model that predicts them has learned, whatever its weights look like.
+        targets: The batch's labels or values. A new output layer is scaled down to values that are smaller
+            than 1. A model that predicts them has learned, whatever its weights look like.
 
     Returns:
         The names of the layers that were centered.
@@ -94,11 +94,12 @@ def center(
             for module in sites:
                 _orthogonalize(module)
                 hooks.enter_context(module.register_forward_hook(functools.partial(_center, pending)))
-            run()
+            outputs = run()
         # A centered net's output is near 1 in size. What stays of that random start swamps small targets.
-        if (size := _size_of(targets)) < 1:
+        # A model that scales its own output down needs less of this.
+        if (scale := _size_of(targets) / min(_size_of(outputs), 1)) < 1:
             for parameter in {each for head in heads for each in head.parameters() if each.requires_grad}:
-                parameter.mul_(size)
+                parameter.mul_(scale)
         if sync_ranks and is_distributed():
             for parameter in model.parameters():
                 if parameter.requires_grad:
@@ -110,10 +111,11 @@ def center(
     return [verdict.name for verdict in sites.values()]
 
 
-def _size_of(targets: object) -> float:
-    """The largest value, as that leaves probabilities near 1. It is 1 for targets that have no size."""
-    has_size = isinstance(targets, Tensor) and targets.is_floating_point() and targets.numel() > 0
-    return (has_size and targets.nan_to_num().abs().max().item()) or 1.0  # type: ignore[attr-defined]
+def _size_of(values: object) -> float:
+    """The largest magnitude, which is near 1 for probabilities. Labels and the like count as 1."""
+    if not (isinstance(values, Tensor) and values.is_floating_point() and values.numel()):
+        return 1.0
+    return values.nan_to_num().abs().max().item() or 1.0
 
 
 def _orthogonalize(layer: HyperplaneLayer) -> None:

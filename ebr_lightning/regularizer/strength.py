@@ -1,23 +1,19 @@
 """Makes the default strength follow the task: the size of its loss, and how much its network needs help.
 
-The value of a loss says little, as it may hold a constant or cross zero. Its gradient does not have that
-problem, so that is what is measured: where it enters the last penalized layers that it reaches, and so before
-any penalty has been added to it.
-
 The penalty also pulls on healthy neurons, which costs a precise fit. So it backs off while the shortfall is
-small, and returns when it grows.
+small, and returns when that grows.
 """
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ebr_lightning._core.ranks import gathered
+from ebr_lightning.regularizer.measurement import Measurement
 from ebr_lightning.regularizer.table import Layer
 
 # Makes the factor about 1 for cross-entropy, early in training.
@@ -33,15 +29,15 @@ BOUNDED_TOLERANCE, UNBOUNDED_TOLERANCE = 0.5, 0.1
 # It moves by this ratio at each measurement, between the least need and 1.
 NEED_STEP, LEAST_NEED = 2**0.5, 2**-10
 
-# More bounded layers than this can saturate and collapse with no shortfall to warn of it.
-SAFE_DEPTH = 10
+# More bounded layers than this can saturate and collapse with no shortfall to warn of it. So the deeper and
+# the narrower such a net is, the less it backs off.
+SAFE_DEPTH, SAFE_WIDTH = 10, 32
 
 # Each measurement waits for the GPU. The interval is a prime, so that losses that take turns all get theirs.
 _FIRST_STEPS, _INTERVAL = 16, 13
 # One odd batch moves the size by this ratio at most.
 _MAX_CHANGE = 4.0
 
-OnGradient = Callable[[Tensor], None]
 # For each layer's label: the size of the loss's gradient, and the shortfall as a multiple of the tolerance.
 Reading = dict[str, tuple[float, float]]
 
@@ -92,7 +88,7 @@ class TaskScale:
                 self._has_newcomer = True
             return float(self._has_no_task)
         if layer.is_bounded and depth > SAFE_DEPTH:
-            need **= (SAFE_DEPTH / depth) ** 2  # the deeper the net, the less it backs off
+            need **= (SAFE_DEPTH / depth * min(layer.width / SAFE_WIDTH, 1)) ** 2
         return GAIN * size * (size / (peak or size)) ** RETREAT * need
 
     def advance(self) -> bool:
@@ -110,7 +106,7 @@ class TaskScale:
         shortfall: Tensor,
         later: Mapping[Layer, frozenset[Layer]],
         exits: Collection[Layer] = (),
-    ) -> "Measurement":
+    ) -> Measurement:
         """Starts to listen to the backward pass that `penalty` will be part of. See `Order`."""
         self._measurements.append(Measurement(penalty, shortfall, later, exits, self._has_no_task))
         return self._measurements[-1]
@@ -151,11 +147,18 @@ class TaskScale:
 
     def _collected(self) -> list[Reading]:
         readings = [measurement.reading() for measurement in self._measurements]
-        return [*(self._readings or ()), *(each for each in readings if each is not None)]
+        return [*(self._readings or ()), *(_by_label(each) for each in readings if each is not None)]
 
     def _with_first_guesses(self) -> dict[str, _Estimate]:
         guesses = {label: _Estimate(size) for label, (size, _) in _averaged(self._collected()).items()}
         return guesses | self._estimates
+
+
+def _by_label(measured: Mapping[Layer, tuple[float, float]]) -> Reading:
+    return {
+        layer.label: (size, shortfall / (BOUNDED_TOLERANCE if layer.is_bounded else UNBOUNDED_TOLERANCE))
+        for layer, (size, shortfall) in measured.items()
+    }
 
 
 def _averaged(readings: list[Reading]) -> Reading:
@@ -164,55 +167,3 @@ def _averaged(readings: list[Reading]) -> Reading:
         for label, pair in reading.items():
             found[label].append(pair)
     return {label: tuple(map(statistics.fmean, zip(*pairs, strict=True))) for label, pairs in found.items()}  # type: ignore[misc]
-
-
-class Measurement:
-    """Of one backward pass. It holds a few numbers, and no graph."""
-
-    def __init__(
-        self,
-        penalty: Tensor,
-        shortfall: Tensor,
-        later: Mapping[Layer, frozenset[Layer]],
-        exits: Collection[Layer],
-        had_no_task: bool,
-    ) -> None:
-        self._later, self._exits, self._had_no_task = later, exits, had_no_task
-        self._shortfall = shortfall.detach().clone()
-        self._totals: dict[tuple[Layer, int], Tensor] = {}
-        self._weight: Tensor | None = None
-        penalty.register_hook(self._note_weight)
-
-    def listener(self, layer: Layer, call: int) -> OnGradient:
-        """Takes the summed magnitudes of the gradient of one call's output."""
-        return lambda total: self._totals.__setitem__((layer, call), total)
-
-    def reading(self) -> Reading | None:
-        """Empty if no loss took part, and None if backward did not run, or overflowed."""
-        if self._weight is None:
-            return None
-        tensors = self._weight, self._shortfall, *self._totals.values()
-        weight, shortfall, *totals = torch.stack([each.to(self._weight.device) for each in tensors]).tolist()
-        if not (weight and all(map(math.isfinite, (weight, shortfall, *totals)))):
-            return None
-        own: dict[Layer, float] = defaultdict(float)
-        for (layer, _), total in zip(self._totals, totals, strict=True):
-            # Loss scaling and accumulation multiply the penalty's own gradient as they do the loss's.
-            own[layer] += total / abs(weight) / math.sqrt(layer.width)
-        reached = {layer for layer, size in own.items() if size}
-        # Later layers' penalties send a gradient too, so only a last layer's proves that there was a loss.
-        if all(self._later[layer] for layer in own) and (self._had_no_task or not reached):
-            return {}
-        last = [layer for layer in own if layer in reached and reached.isdisjoint(self._later[layer])]
-        found = {}
-        for layer, later in self._later.items():
-            # A last layer counts for those before it, and for any after it that the loss does not reach.
-            related = [each for each in last if each == layer or each in later or layer in self._later[each]]
-            # The last layers may be in a lightly weighted head, while the main loss enters before them.
-            at_exits = [own[each] for each in self._exits if each == layer or each in later]
-            tolerance = BOUNDED_TOLERANCE if layer.is_bounded else UNBOUNDED_TOLERANCE
-            found[layer.label] = max([sum(own[each] for each in related), *at_exits]), shortfall / tolerance
-        return found
-
-    def _note_weight(self, gradient: Tensor) -> None:
-        self._weight = gradient.detach().clone()

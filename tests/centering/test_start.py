@@ -87,6 +87,13 @@ def test_the_heads_are_scaled_down_with_small_targets(values, scale):
     assert_same_weights(model.neck, twin.neck, tolerance=0)
 
 
+def test_an_output_that_the_model_scales_down_itself_is_not_scaled_twice():
+    model, x = mlp(), torch.randn(64, 6)
+    head = weights(model[-1])
+    center_hyperplanes(model, lambda: 0.01 * model(x), targets=0.01 * torch.randn(64, 3))
+    assert torch.equal(weights(model[-1]), head)
+
+
 @pytest.mark.parametrize("kind", ["frozen", "tied", "trained"])
 def test_a_head_that_is_not_centerings_to_change_stays(kind):
     model, x = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)), torch.randn(64, 16)

@@ -298,13 +298,14 @@ def test_the_strength_fades_while_neurons_have_evidence_and_returns_when_they_lo
     assert found[-1] == pytest.approx(base, rel=1e-4)
 
 
-@pytest.mark.parametrize(("depth", "share"), [(10, 2**-10), (20, 2**-2.5)])
-def test_a_deep_tanh_net_keeps_some_strength_however_healthy(depth, share):
-    model = mlp(sizes=(3, *[8] * depth, 1))
+@pytest.mark.parametrize(("depth", "width", "power"), [(10, 16, 1), (20, 16, 1 / 16), (20, 40, 1 / 4)])
+def test_a_deep_tanh_net_keeps_some_strength_however_healthy(depth, width, power):
+    model = mlp(sizes=(3, *[width] * depth, 1))
     for layer in model[:-1:2]:
         nn.init.orthogonal_(layer.weight, 2)
         nn.init.zeros_(layer.bias)
-    assert strengths_of(model, [torch.randn(64, 3)] * 70)[0][-1] == pytest.approx(0.2 * share, rel=1e-4)
+    found = strengths_of(model, [torch.randn(64, 3)] * 70)[0]
+    assert found[-1] == pytest.approx(2 / width / 1024**power, rel=1e-4)
 
 
 @pytest.mark.parametrize(("depth", "base"), [(2, 0.2), (4, 0.1), (20, 0.004)])
