@@ -73,6 +73,11 @@ def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def has_plain_call(module: nn.Module) -> bool:
+    """Whether calling it works as in `nn.Module`."""
+    return type(module).__call__ is nn.Module.__call__ and type(module)._call_impl is nn.Module._call_impl
+
+
 def call_forward_directly(modules: Iterable[nn.Module]) -> bool:
     """Whether calling these modules runs their `forward` and nothing else, such as a hook."""
     if nn.modules.module._has_any_global_hook() or torch._C._get_tracing_state():

@@ -57,7 +57,7 @@ class Inputs:
         fitted: dict[tuple, Tensor] = {}  # parts that are given the same mask object can share a launch
         for at in self._irregular:
             run = self._runs[at]
-            position, verdict, _, (is_sums, start) = run[0]
+            position, verdict, _, (is_sums, start, _) = run[0]
             axes: Any = verdict.site.axes
             dim, width = 1 if is_sums else axes[0], sum(pick.layer.width for pick in run)
             if start is not None and width != tensors[at].shape[dim]:
@@ -84,6 +84,6 @@ def _runs(picks: Sequence[Pick], calls: Sequence[Call]) -> list[Run]:
 
 def _is_irregular(pick: Pick, calls: Sequence[Call]) -> bool:
     """Whether its kept tensor has a mask, several neuron axes, or other calls in it."""
-    (host, _, axes, _), (is_sums, start) = pick.verdict.site, pick.form
+    (host, _, axes, _), (is_sums, start, _) = pick.verdict.site, pick.form
     has_mask = calls[pick.position].mask is not None or host.tracer.masks_differ
     return start is not None or (not is_sums and (has_mask or len(axes) > 1))

@@ -54,8 +54,8 @@ class Kept(NamedTuple):
     """While `tensor` has this version, the penalty can take it without asking `Recorder.tensor_of`."""
     guard: Guard | None = None
     deferred: Deferred | None = None
-    small_place: object = None
-    """Where it ran, if it is small enough to share a kernel."""
+    shortcut: Keep | None = None
+    """See `Listener.shortcut`."""
     gauge: tuple[Tensor, int] | None = None
     """In a compiled graph: see `Tracer.gauge`."""
 
@@ -100,30 +100,19 @@ class Recorder(Listener):
         place = host, source, kind
         was_freed = self._mark_pass(watcher.tape, place, z)
         # With a mask for each block, only the plan can say whose mask applies where several layers meet.
-        if worth_fusing(z) and (source is not None or not host.tracer.masks_differ):
+        is_large = worth_fusing(z) and (source is not None or not host.tracer.masks_differ)
+        if is_large:
             y, sums, guard = self._large(watcher, site, place, mask_for(source, site), z, activate)
             if sums is not None:
                 return y, Kept(sums, SUMS, was_freed, guard=guard)
-            place_if_small = None
-        else:
-            place_if_small = place
         tensor, guard = self._protected(place, kind, z)
-        return activate(z), Kept(tensor, INPUT, was_freed, guard=guard, small_place=place_if_small)
+        # There is no shortcut until a step has shown whether the input gets overwritten.
+        is_known = guard is None or guard.copied_at is None
+        shortcut = self._shortcut(place, is_copied=guard is None) if is_known and not is_large else None
+        return activate(z), Kept(tensor, INPUT, was_freed, guard=guard, shortcut=shortcut)
 
     def shortcut(self, kept: Kept | None) -> Keep | None:
-        if kept is None:
-            return lambda tape, z: None
-        if kept.small_place is None or (kept.guard is not None and kept.guard.copied_at is not None):
-            return None  # it is fused, or this step has yet to show whether its input gets overwritten
-        place, is_copied = kept.small_place, kept.guard is None
-        may_begin_pass = self._model is not None
-
-        def keep(tape: Tape, z: Tensor) -> Kept:
-            was_freed = self._mark_pass(tape, place, z) if may_begin_pass else None
-            z = z.clone() if is_copied else z
-            return new_record(Kept, (z, INPUT, was_freed, version_of(z), None, None, None, None))
-
-        return keep
+        return (lambda tape, z: None) if kept is None else kept.shortcut
 
     def exported(self, tape: Tape, place: object, tensor: Tensor, form: Form, gauge: Any) -> Kept:
         was_freed = None if self._model is None else self._mark_pass(tape, place, tensor)
@@ -183,6 +172,16 @@ class Recorder(Listener):
                     calls.append(call)
             has_any = any(call.kept for call in calls) or len(calls) == len(tape.calls)
             tape.calls = calls if has_any else []
+
+    def _shortcut(self, place: object, is_copied: bool) -> Keep:
+        may_begin_pass = self._model is not None
+
+        def keep(tape: Tape, z: Tensor) -> Kept:
+            was_freed = self._mark_pass(tape, place, z) if may_begin_pass else None
+            z = z.clone() if is_copied else z
+            return new_record(Kept, (z, INPUT, was_freed, version_of(z), None, None, keep, None))
+
+        return keep
 
     def _mark_pass(self, tape: Tape, place: object, z: Tensor) -> list[bool] | None:
         """If this call begins a pass: a list that gains an item once a backward pass frees its graph."""

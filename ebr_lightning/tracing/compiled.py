@@ -161,9 +161,9 @@ class _WatchedGraph:
             if export is None:
                 tape.calls.append(Call(index, torch.Size(), None, None))
                 continue
-            position, form, axes, mask, slot = export
-            tensor = outputs[position]
-            shape = outputs[position + 1].shape[1:] if form.is_sums else tensor.shape
+            form, axes, mask, slot = export
+            tensor = outputs[form.position]
+            shape = outputs[form.position + 1].shape[1:] if form.is_sums else tensor.shape
             shape = shape if form.start is None else _with_width(shape, axes, width)
             gauge = None if slot is None or self._gauge is None else (args[self._gauge], slot)
             mask = outer_mask if mask == AS_OUTSIDE else None if mask is None else outputs[mask]

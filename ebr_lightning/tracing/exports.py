@@ -18,23 +18,22 @@ from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED, Axes
 from ebr_lightning.tracing.gauges import add_gauge
 from ebr_lightning.tracing.listener import Form
 from ebr_lightning.tracing.masks import takes_mask
-from ebr_lightning.tracing.plan import Planner, Verdict
+from ebr_lightning.tracing.plan import Planner
 from ebr_lightning.tracing.program import Entered, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
-from ebr_lightning.tracing.tape import Site
+from ebr_lightning.tracing.tape import Op, Site, Weights
 from ebr_lightning.tracing.taps import Tap
 
 AS_OUTSIDE = -1
 
-# On a CPU, concatenating rows that are shorter than a vector costs more than an output does.
+# On a CPU, concatenating rows that do not fill a SIMD register costs more than an output does.
 _JOINED_FROM_WIDTH = 16
 
 
 class Export(NamedTuple):
     """Where one activation's tensors are among the graph's outputs."""
 
-    position: int
-    """Of the pre-activations, or of their sums. Sums are followed by an empty tensor that gives the shape."""
     form: Form
+    """Sums are followed by one more output: an empty tensor that gives the pre-activations' shape."""
     axes: Axes | None
     """The neuron axes, if the tensor was summed or joined on the assumption that they are these."""
     mask: int | None
@@ -56,11 +55,12 @@ class _Wanted(NamedTuple):
 
 def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tuple[int, int], Export]:
     """For the activations that `replay` has met. Returns them by the ids of each one's line and input."""
-    verdicts, calls = Planner(()).plan(replay.tape.entries).verdicts, replay.tape.calls
+    entries, calls = replay.tape.entries, replay.tape.calls
+    layers = {at for at, verdict in Planner(()).plan(entries).verdicts.items() if verdict.reason is None}
     masks: dict[int, int | None] = {id(None): AS_OUTSIDE}
     groups: dict[Hashable, list[_Wanted]] = defaultdict(list)
     for from_end, call in zip(reversed(range(len(calls))), calls, strict=True):
-        site, (line, z, y, source) = replay.tape.entries[call.index][0], replay.places[call.index]
+        (site, (parent,)), (line, z, y, source) = entries[call.index], replay.places[call.index]
         assert isinstance(site, Site)
         is_wanted = source is None or source.selected or site.host.selected
         if not is_wanted or (isinstance(site.axes, str) and site.axes not in (NO_WEIGHTS, MIXED, UNTRACED)):
@@ -77,9 +77,7 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
         if setter is not None and id(call.mask) not in masks:
             given = Entered(*setter.args).mask
             masks[id(call.mask)] = None if given is None else _hand_out(given, reader)
-        is_sums, may_join = _treatment(
-            site, verdicts.get(call.index), z, example, graph in reader.checkpoints
-        )
+        is_sums, may_join = _treatment(site, entries[parent][0], z, example, graph in reader.checkpoints)
         markers = graph.find_nodes(op="call_function", target=mark_entry) if is_sums else ()
         holder = next(
             (each for each in markers if _holds_mask(each, setter, reader, taps, source, site)), None
@@ -90,7 +88,7 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
             else:
                 token, mask, *_ = Entered(*holder.args)
                 mask = mask if takes_mask(taps[id(reader.values[token])], site) else None
-                activation = tuple(site.kind.fused or ()) if site.kind.gives_evidence else None
+                activation = tuple(site.kind.fused or ()) if _shares_evidence(site, z) else None
                 tensor = graph.call_function(
                     _sums, (node, mask, site.axes[0], (*site.kind.squash,), activation)
                 )
@@ -100,25 +98,33 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
         wanted = _Wanted(
             (id(line), id(z)), site, node, tensor, holder is not None, masks[id(call.mask)], slot
         )
-        groups[_fit(wanted, example) if may_join else wanted.key].append(wanted)
+        groups[_fit(wanted, example) if may_join and call.index in layers else wanted.key].append(wanted)
     return {key: export for group in groups.values() for key, export in _exported(group, reader)}
 
 
 def _treatment(
-    site: Site, verdict: Verdict | None, z: Tensor, example: Tensor, in_checkpoint: bool
+    site: Site, before: object, z: Tensor, example: Tensor, in_checkpoint: bool
 ) -> tuple[bool, bool]:
-    """Whether an activation is better summed in the graph, and whether it may share an output with others."""
+    """Whether an activation is better summed in the graph, and whether it may share an output with others.
+
+    Args:
+        before: The step on the tape that gave `z`.
+    """
     is_cpu = example.device.type == "cpu"
     is_large = worth_fusing(torch.empty((), dtype=z.dtype, device=example.device).expand(z.shape))
     # The graph's inputs are not known yet, but they cannot move the neurons of a product's own output.
-    is_sure = verdict is not None and verdict.is_direct and not verdict.source.is_norm and len(site.axes) == 1
+    is_sure = isinstance(before, Weights) and before.role is Op.PRODUCT and len(site.axes) == 1
     # Summing in the graph saves a GPU a pass over a large tensor, and a checkpoint its memory. On a CPU
-    # our kernels are quicker, unless the graph has the evidence already.
+    # our kernels are quicker, unless the model computes the evidence anyway.
     is_sums = is_large and len(site.axes) == 1 and (in_checkpoint or not is_cpu)
-    is_sums = is_sums or (is_cpu and is_sure and site.kind.gives_evidence)
+    is_sums = is_sums or (is_cpu and is_sure and _shares_evidence(site, z))
     is_cheap_to_join = is_sums or not (is_large or (is_cpu and site.width < _JOINED_FROM_WIDTH))
-    is_layer = verdict is not None and verdict.reason is None
-    return is_sums, is_sure and is_layer and is_cheap_to_join and not in_checkpoint
+    return is_sums, is_sure and is_cheap_to_join and not in_checkpoint
+
+
+def _shares_evidence(site: Site, z: Tensor) -> bool:
+    """Whether the activation's output can serve as the evidence. In 16 bits, a tanh rounds to 1 too soon."""
+    return site.kind.gives_evidence and z.element_size() >= 4
 
 
 def _fit(wanted: _Wanted, example: Tensor) -> Hashable:
@@ -133,7 +139,8 @@ def _exported(group: Sequence[_Wanted], reader: Reader) -> list[tuple[tuple[int,
     """Makes one output of the group's tensors."""
     _, site, z, tensor, is_sums, *_ = group[0]
     is_joined = len(group) > 1
-    with z.graph.inserting_before(z.graph.output_node()):
+    # Not at the end of the graph, where gradients may have been switched off.
+    with z.graph.inserting_after(group[-1].tensor):
         if is_joined:
             dim = 1 if is_sums else site.axes[0]
             tensor = z.graph.call_function(torch.cat, ([each.tensor for each in group], dim))
@@ -141,8 +148,11 @@ def _exported(group: Sequence[_Wanted], reader: Reader) -> list[tuple[tuple[int,
     position, *_ = [_hand_out(each, reader) for each in outputs]
     exports, start = [], 0
     for each in group:
-        form, axes = Form(is_sums, start if is_joined else None), site.axes if is_sums or is_joined else None
-        exports.append((each.key, Export(position, form, axes, each.mask, each.gauge_slot)))
+        form, axes = (
+            Form(is_sums, start if is_joined else None, position),
+            site.axes if is_sums or is_joined else None,
+        )
+        exports.append((each.key, Export(form, axes, each.mask, each.gauge_slot)))
         start += each.site.width
     return exports
 
@@ -181,6 +191,8 @@ def _holds_mask(
 ) -> bool:
     """Whether this marker's mask, which may be None, is the layer's."""
     tap = taps[id(reader.values[Entered(*marker.args).token])]
+    if (source or site.host).tracer not in (None, tap.tracer):  # another regularizer's module
+        return False
     if tap.tracer.masks_differ:
         return source is not None and tap is (site.host if source.own_mask is None else source)
     return marker is setter if setter else not Entered(*marker.args).sets_mask

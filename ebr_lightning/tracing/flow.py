@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ebr_lightning._core.private import base_of, in_function_forward
 from ebr_lightning.tracing import operations as names
@@ -41,6 +42,8 @@ def follow(
         [result] if isinstance(result, Tensor) else tensors_in(args[:1] if name == "setitem" else [result])
     )
     if not outputs or name in names.CONSTANTS or (args and outputs[0] is args[0] and not operation.in_place):
+        return
+    if is_lazy(outputs[0]):  # a lazy module is making its weights
         return
     if name in names.NOISES:
         tape.tag(outputs[0], Op.NOISE)

@@ -20,6 +20,8 @@ class Form(NamedTuple):
     """Whether it holds each neuron's evidence, summed over the rows, in place of the pre-activations."""
     start: int | None = None
     """If it holds several calls side by side: where this one's neurons start."""
+    position: int = 0
+    """If a compiled graph gave it: which of the graph's outputs it is."""
 
 
 class Listener:

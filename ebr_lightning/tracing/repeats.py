@@ -1,8 +1,8 @@
 """Spares small layers most of the watcher's work when they run just as they did in an earlier step.
 
-What a call writes to the tape is remembered under a key that holds everything the watcher decides by. When
-the key comes again, the same is written again. Anything new, such as another batch size or an unfrozen layer,
-is a new key, so nothing here needs to be invalidated.
+What a call writes to the tape is remembered under a key that holds what the watcher decides by. When the key
+comes again, the same is written again. Anything new, such as another batch size or an unfrozen layer, gives a
+new key, and the call goes through the `Watcher` as usual. A *stock* module is one of `torch.nn`'s own.
 """
 
 from collections.abc import Callable
@@ -38,8 +38,11 @@ class Repeat(NamedTuple):
     call: tuple[int, Size, Keep] | None
     """If it was an activation: the index of its entry, its shape, and the listener's shortcut."""
     tag: Tag | None
+    """The tag of its output."""
     landmark: tuple[Flow, Size] | None
+    """If it made its output a landmark: see `Tape.landmarks`."""
     place: Place
+    """The watcher's place afterwards."""
 
 
 class Repeater(Watcher):
@@ -48,6 +51,7 @@ class Repeater(Watcher):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.remembered: dict[tuple | None, Any] = {}
+        """By key: a function's `Repeat`, a list of them for a module, or a compiled graph's recording."""
 
     def remember(self, key: tuple, value: Any) -> None:
         if len(self.remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds keys
@@ -62,7 +66,8 @@ class Repeater(Watcher):
         key = None if self.is_muted or is_paused() else self._key(z, function, options)
         if repeat := self.remembered.get(key):
             return self._repeat(repeat, function, z, kwargs)
-        if key is None or "out" in kwargs:
+        # A key would keep a tensor among the options alive.
+        if key is None or any(isinstance(option, Tensor) for option in kwargs.values()):
             return self.run(operation, function, (z,), kwargs)
         y, repeat = self._observed(self.run, operation, function, (z,), kwargs)
         self.remember(key, repeat)
@@ -70,8 +75,8 @@ class Repeater(Watcher):
 
     @never_compiled
     def run_stock(self, tap: Tap, x: Tensor, run: Callable[[Tap, tuple, dict], Any]) -> Any:
-        """Runs one of PyTorch's own layers, or a `Sequential` of them. `run` does that the long way."""
-        count, key = mode_count(), None
+        """Runs a stock layer, or a `Sequential` of them. `run` runs one module through the `Watcher`."""
+        count, key, done = mode_count(), None, 0
         if count and mode_at(count - 1) is self:
             try:
                 # Nothing needs to be seen, so the operations are spared the detour through this mode.
@@ -79,9 +84,11 @@ class Repeater(Watcher):
                 pop_mode()
                 state = tap.state()
                 key = None if state is None else self._key(x, tap, state)
-                if repeats := self.remembered.get(key):
-                    for part, repeat in repeats:
-                        x = self._repeat(repeat, part.inner, x, _NO_KEYWORDS)
+                for part, shape, repeat in (known := self.remembered.get(key, ())):
+                    if done and x.shape != shape:  # the part before has changed its stride or its width
+                        break
+                    x, done = self._repeat(repeat, part.inner, x, _NO_KEYWORDS), done + 1
+                if done and done == len(known):
                     return x
             finally:
                 self.is_muted = False
@@ -89,19 +96,20 @@ class Repeater(Watcher):
                     push_mode(self)
         if key is None:
             return run(tap, (x,), {})
-        repeats = []
-        for part in tap.parts or [tap]:
+        repeats = list(known[:done])
+        for part in tap.parts[done:] or [tap]:
+            shape = x.shape if type(x) is Tensor else None
             if part is tap:
                 x, repeat = self._observed(run, tap, (x,), {})
-            else:
+            else:  # each part has a memory of its own, which still serves if another part is too large
                 x, repeat = self._observed(self.run_stock, part, x, run)
-            repeats.append((part, repeat))
-        if all(repeat for _, repeat in repeats):
+            repeats.append((part, shape, repeat))
+        if all(repeat for *_, repeat in repeats):
             self.remember(key, repeats)
         return x
 
     def _key(self, x: Tensor, callee: object, options: object) -> tuple | None:
-        """None if the call must go the long way."""
+        """None if the call cannot be repeated."""
         if self.is_recomputing or type(x) is not Tensor or x.is_nested or in_func_transform():
             return None
         if self.listener.sees_no_grad or not is_grad_enabled():
@@ -135,4 +143,5 @@ class Repeater(Watcher):
             if type(y) is not Tensor or y.is_nested:
                 return y, None
             landmark = tape.landmarks.get(node_of(y))
+            landmark = landmark if landmark and landmark[0].index >= entry_count else None
             return y, Repeat(tape.entries[entry_count:], call, tape.tag_of(y), landmark, self.place)

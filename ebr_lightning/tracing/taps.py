@@ -20,6 +20,7 @@ from ebr_lightning._core.private import (
     NormBase,
     base_of,
     call_forward_directly,
+    has_plain_call,
     in_function_forward,
     never_compiled,
     only_callees_compiled,
@@ -75,8 +76,12 @@ class Tap(Patch):
         self.is_stock = self.kind is None and _is_stock(module)
         """Whether it is one of PyTorch's own layers or a `Sequential` of them, so that it has a `state`."""
         self.parts: list[Tap] = []
-        """For such a `Sequential`: a tap for each of its modules. Those with nothing to report stay off."""
-        self._options = attrgetter("training", *getattr(module, "__constants__", ()) * self.is_activation)
+        """For such a `Sequential`: a tap for each of its modules. A Dropout's, say, is not installed."""
+        self._type = type(module)
+        # An activation's options are its `__constants__`, such as `inplace` and `negative_slope`.
+        self._options = attrgetter(
+            "training", *(getattr(module, "__constants__", ()) if self.is_activation else ())
+        )
         self.is_periodic = False
         """Whether it is a registered activation that was seen to return a sine or a cosine."""
         self.selected = True
@@ -105,7 +110,7 @@ class Tap(Patch):
 
     def state(self) -> Hashable | None:
         """All about a stock module that decides what it writes to the tape. None if other code may run."""
-        if self.replaced is not None:
+        if self.replaced is not None or type(self.module) is not self._type:
             return None
         if not self.parts:
             return self.is_trainable() if self.is_source else self._options(self.module)
@@ -123,6 +128,8 @@ class Tap(Patch):
             for parameter in table.values():
                 if parameter is not None and parameter.requires_grad:
                     return True
+        if type(self.module) is not self._type:  # it has been parametrized since, which moves its weights
+            return any(parameter.requires_grad for parameter in self.module.parameters())
         return getattr(self.module.__dict__.get("weight"), "requires_grad", False)
 
     def name_of(self, tensor: Tensor) -> str | None:
@@ -145,7 +152,7 @@ def make_taps(model: nn.Module, tracer: Runner, sees_no_grad: bool) -> list[Tap]
     for tap in taps.values():
         children: Any = tap.module if _is_plain_sequential(tap.module) else ()
         if children and all(
-            _is_stock(each) and taps[each].is_stock and _has_plain_call(each) for each in children
+            _is_stock(each) and taps[each].is_stock and has_plain_call(each) for each in children
         ):
             tap.is_stock, tap.parts = True, [taps[each] for each in children]
     first, *others = taps.values()
@@ -192,13 +199,11 @@ def _is_stock(module: nn.Module) -> bool:
 
 
 def _is_plain_sequential(module: nn.Module) -> bool:
-    return inspect.getattr_static(type(module), "forward", None) is nn.Sequential.forward and bool(
-        _children(module)
+    methods = ("forward", "__iter__")
+    is_plain = all(
+        inspect.getattr_static(type(module), name, None) is vars(nn.Sequential)[name] for name in methods
     )
-
-
-def _has_plain_call(module: nn.Module) -> bool:
-    return type(module).__call__ is nn.Module.__call__
+    return is_plain and bool(_children(module))
 
 
 def _is_stock_activation(module: nn.Module) -> bool:

@@ -132,6 +132,72 @@ def test_layers_that_share_an_output_keep_their_own_gradients(options):
     compare(model, [torch.randn(3, length, 5) for length in (7, 4, 5)], **options)
 
 
+def stops_gradients(m, x, note):
+    y = m.c(m.b(m.a(x).tanh()).tanh())
+    torch.set_grad_enabled(False)
+    torch._dynamo.graph_break()
+    torch.set_grad_enabled(True)
+    return y
+
+
+def test_a_graph_that_ends_with_gradients_off():
+    model, x = Model(stops_gradients, **linears("a", "b", "c")), torch.randn(2, 9, 5)
+    compare(model, x, compiler=lambda model: torch.compile(model, backend="aot_eager"))
+
+
+def test_layers_that_are_joined_in_other_ways_from_step_to_step():
+    def run(m, x, note):
+        rows = (8, 9, 8, 9) if len(x) == 9 else (8, 9, 9, 8)
+        return sum(m.head(m.towers[at](x[:count]).tanh()).sum() for at, count in enumerate(rows))
+
+    model = Model(run, towers=nn.ModuleList(nn.Linear(5, 5) for _ in range(4)), **linears("head"))
+    compare(
+        model,
+        [torch.randn(rows, 5) for rows in (9, 10, 9)],
+        compiler=lambda model: torch.compile(model, backend="aot_eager", dynamic=False),
+        overrides={"towers.2": {"strength": 7}},
+    )
+
+
+def test_a_block_that_starts_with_a_bias_keeps_its_input_s_neurons():
+    block = Model(lambda m, x, note: m.out((x + m.bias).tanh()), **linears("out"))
+    block.bias = nn.Parameter(torch.randn(6, 1))
+
+    def compile_block(model):
+        model[1].compile(backend="aot_eager")
+        return model
+
+    model = nn.Sequential(nn.Linear(5, 5), block)
+    assert "strength" in compare(model, torch.randn(2, 4, 6, 5), compiler=compile_block)
+
+
+def test_a_saturated_tanh_in_16_bits_keeps_its_gradient():
+    model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 1)).bfloat16()
+    nn.init.constant_(model[0].bias, -6)
+    x, found = torch.randn(9, 5).bfloat16(), []
+    torch.compiler.reset()
+    with EvidenceRegularizer(model, **SETTINGS, revive=False) as regularizer:
+        for run in (model, torch.compile(model, backend="aot_eager")):
+            run(x)
+            found.append(torch.autograd.grad(regularizer.penalty(), model[0].bias)[0])
+    assert found[0].all()
+    torch.testing.assert_close(*found, rtol=0.05, atol=0)
+
+
+def test_two_regularizers_in_one_graph_keep_their_own_masks():
+    nets = [nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5)) for _ in range(2)]
+    x, masks = torch.randn(9, 5), [torch.arange(9) < 4, torch.arange(9) > 2]
+    expected = [by_hand(net[0](x)[mask]) for net, mask in zip(nets, masks, strict=True)]
+    torch.compiler.reset()
+    with (
+        EvidenceRegularizer(nets[0], **SETTINGS, mask=lambda _: masks[0]) as first,
+        EvidenceRegularizer(nets[1], **SETTINGS, mask=lambda _: masks[1]) as second,
+    ):
+        first.set_batch(x), second.set_batch(x)
+        torch.compile(lambda x: nets[0](x) + nets[1](x), backend="aot_eager", fullgraph=True)(x)
+        assert_near(torch.stack([first.penalty(), second.penalty()]), torch.stack(expected))
+
+
 def test_a_graph_has_one_output_for_layers_with_the_same_rows():
     outputs = []
 

@@ -63,7 +63,7 @@ class Forward(NamedTuple):
     sources: list[int]
     """The address of each part."""
     masks: Masks
-    """As the kernels read them. Empty if no part has one."""
+    """Each part's mask in the kernels' layout. The list is empty if no part has one."""
     grad_sums: Tensor
 
     def gradients(self, tensors: Sequence[Tensor], factor: float) -> list[Tensor] | None:
@@ -87,7 +87,7 @@ def penalty(
     # This runs at every step, so it only builds a key. `_plan` checks the tensors once for each new key.
     key = *masked, *map(_traits, tensors), *map(Tensor.stride, tensors), *map(Tensor.is_neg, tensors)
     plan = pool.remember(key, _plan, tensors, masked)
-    # A hook may hand backward a tensor in another layout. One with no memory has the address 0.
+    # Saved-tensor hooks may give backward another layout. A tensor with no memory has the address 0.
     if plan is None or has_saved_tensor_hooks() or 0 in (sources := [*map(Tensor.data_ptr, tensors)]):
         return None
     flat_masks = [
