@@ -132,17 +132,19 @@ def test_layers_that_share_an_output_keep_their_own_gradients(options):
     compare(model, [torch.randn(3, length, 5) for length in (7, 4, 5)], **options)
 
 
-def stops_gradients(m, x, note):
-    y = m.c(m.b(m.a(x).tanh()).tanh())
-    torch.set_grad_enabled(False)
-    torch._dynamo.graph_break()
-    torch.set_grad_enabled(True)
-    return y
-
-
 def test_a_graph_that_ends_with_gradients_off():
-    model, x = Model(stops_gradients, **linears("a", "b", "c")), torch.randn(2, 9, 5)
-    compare(model, x, compiler=lambda model: torch.compile(model, backend="aot_eager"))
+    def run(m, x, note):
+        y = m.c(m.b(m.a(x).tanh()).tanh())
+        torch.set_grad_enabled(False)
+        return y
+
+    model, x = Model(run, **linears("a", "b", "c")), torch.randn(9, 5)
+    expected = gradients(model, by_hand(model.a(x)) + by_hand(model.b(model.a(x).tanh())))
+    torch.compiler.reset()
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        with torch.enable_grad():  # which switches them on again afterwards
+            torch.compile(model, backend="aot_eager")(x)
+        assert_near(gradients(model, regularizer.penalty()), expected)
 
 
 def test_layers_that_are_joined_in_other_ways_from_step_to_step():
