@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ebr_kernels import Part
+from ebr_lightning._core.masks import row_mask
 from ebr_lightning._core.private import version_of
 from ebr_lightning.regularizer.recorder import Recorder
 from ebr_lightning.regularizer.table import Layer
@@ -54,7 +55,8 @@ class Inputs:
         if [*map(version_of, tensors)] != [each.version for each in kept]:
             tensors = [*map(recorder.tensor_of, kept, [run[0].verdict.name for run in self._runs])]
         masks: list[Tensor | None] = [None] * len(tensors)
-        fitted: dict[tuple, Tensor] = {}  # parts that are given the same mask object can share a launch
+        # Fitting a mask copies it, so layers with the same rows share one. They can then share a launch too.
+        fitted: dict[tuple, Tensor | None] = {}
         for at in self._irregular:
             run = self._runs[at]
             position, verdict, _, (is_sums, start, _) = run[0]
@@ -63,9 +65,13 @@ class Inputs:
             if start is not None and width != tensors[at].shape[dim]:
                 tensors[at] = tensors[at].narrow(dim, start, width)
             if not is_sums:
-                mask = mask_of(verdict, calls[position])
-                tensors[at], _, rows = rows_of(tensors[at], axes, mask)
-                masks[at] = None if rows is None else fitted.setdefault((id(mask), rows.shape), rows)
+                z, dim, _ = rows_of(tensors[at], axes, None)
+                tensors[at], mask = z, mask_of(verdict, calls[position])
+                if mask is not None:
+                    key = id(mask), z.device, *z.shape[:dim], *z.shape[dim + 1 :]
+                    if key not in fitted:
+                        fitted[key] = row_mask(mask, z, dim)
+                    masks[at] = fitted[key]
         return tensors, masks
 
 
