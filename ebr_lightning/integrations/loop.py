@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ebr_lightning._core.checks import check_number
 from ebr_lightning._core.pause import is_paused
-from ebr_lightning._core.private import UNSCALE_GRADIENTS, tree_leaves
+from ebr_lightning._core.private import UNSCALE_GRADIENTS, node_of, tree_leaves
 from ebr_lightning.integrations.intercept import Intercept
 from ebr_lightning.integrations.penalizer import Penalizer
 from ebr_lightning.options import OptionKeywords, Options, combined, lists_options
@@ -219,7 +219,8 @@ class LoopRegularizer:
             for call in tape.calls:
                 if call.index >= length or verdicts[call.index].name not in has_run_again:
                     kept.append(call)
-                elif call.kept is not None and (node := nodes.get(call.index)) is not None:
+                # An activation in a compiled graph has no node of its own, so the whole graph's refuses.
+                elif call.kept and (node := nodes.get(call.index) or node_of(call.kept.tensor)):
                     node.register_prehook(_refuse_forgotten_pass)
             tape.keep_only(kept)
         self._swept[tape] = len(tape.entries)

@@ -250,7 +250,7 @@ class Recorder(Listener):
         return z.clone(), Guard(counter, version_of(counter), place)
 
 
-def on_gradient(kept: Kept, node: object, listener: Callable[[Tensor], None]) -> None:
+def on_gradient(kept: Kept, node: Node | None, listener: Callable[[Tensor], None]) -> None:
     """In backward, gives `listener` the L1 norm of the gradient of a call's output, which `node` made."""
     if kept.deferred is not None:
         kept.deferred.listeners.append(listener)
@@ -261,14 +261,14 @@ def on_gradient(kept: Kept, node: object, listener: Callable[[Tensor], None]) ->
         _on_gradient(node, listener)
 
 
-def _on_gradient(node: object, listener: Callable[[Tensor], None]) -> None:
+def _on_gradient(node: Node | None, listener: Callable[[Tensor], None]) -> None:
     def report(gradients: tuple) -> None:
         if gradients[0] is not None:
             gradient = gradients[0].detach()
             dtype = torch.promote_types(gradient.dtype, torch.float32)
             listener(torch.linalg.vector_norm(gradient, 1, dtype=dtype))
 
-    if isinstance(node, Node):
+    if node is not None:
         node.register_prehook(report)
 
 

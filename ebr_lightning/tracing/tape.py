@@ -163,7 +163,7 @@ class Tape:
 
     def nodes(self) -> dict[int, Any]:
         """By entry, the autograd node that gave each activation's output, if that ran eagerly."""
-        return {flow.index: node for node, (flow, _) in self.landmarks.items()}
+        return {flow.index: node for node, (flow, _) in self.landmarks.items() if not isinstance(node, tuple)}
 
     def end_pass(self) -> None:
         """From now on, a tag holds only for as long as its tensor is not written to."""

@@ -307,10 +307,13 @@ def test_a_network_that_waits_for_its_loss_gets_its_penalty_and_nothing_piles_up
     assert max(lengths[24:]) <= max(lengths[:24])
 
 
-def test_a_loss_on_a_pass_that_was_forgotten_is_refused():
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_loss_on_a_pass_that_was_forgotten_is_refused(is_compiled):
     agent = Agent()
+    torch.compiler.reset()
+    actor = torch.compile(agent.actor, backend="aot_eager") if is_compiled else agent.actor
     with LoopRegularizer(agent, agent.optimizers):
-        action = agent.actor(torch.randn(16, 6))
+        action = actor(torch.randn(16, 6))
         warm_up_the_critic(agent, 16, 1)
         with pytest.raises(RuntimeError, match="optimizer steps ago"):
             action.sum().backward()
