@@ -1,9 +1,8 @@
 """The changes that findings advise, in words and as code."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from ebr_lightning.monitors.layer import LayerHealth
+from ebr_lightning.monitors.columns import Columns
 
 _RESET = 'for module in model.modules(): getattr(module, "reset_parameters", lambda: None)()'
 _MAX_LISTED = 6
@@ -28,22 +27,24 @@ PENALTY = Cure(
 )
 
 
-def restart(layers: Sequence[LayerHealth], start: int) -> Cure:
-    """Advises new weights from layer `start` on. Earlier layers are kept, as they may be pretrained."""
+def restart(c: Columns, start: int) -> Cure:
+    """Advises new weights for a layer and all that it leads to. Others may be pretrained, and are kept."""
     # A drift is measured against the first layer, so one that shows in the second may stem from the first.
-    start = 0 if start == 1 else start
-    names = [layer.name for layer in layers[start:]]
-    listed = repr(names)
-    if len(names) > _MAX_LISTED:
-        listed = f"[layer.name for layer in diagnosis.layers{f'[{start}:]' if start else ''}]"
-    which = f"layer {names[0]} and those after it" if start else "the hidden layers"
+    if len(c.parents[start]) == 1 and c.is_first[c.parents[start][0]]:
+        (start,) = c.parents[start]
+    places = c.reaches[start].nonzero()[0].tolist()
+    layers, stop = [c.layers[at] for at in places], places[-1] + 1
+    is_all, listed = len(layers) == len(c.layers), repr([layer.name for layer in layers])
+    if len(layers) > _MAX_LISTED and len(layers) == stop - start:
+        listed = f"[layer.name for layer in diagnosis.layers{'' if is_all else f'[{start}:{stop}]'}]"
+    which = "the hidden layers" if is_all else f"layer {layers[0].name} and those that it leads to"
     change = f"Start {which} afresh. They lose what they have learned."
-    if all(layer.can_center for layer in layers[start:]):
+    if all(layer.can_center for layer in layers):
         return Cure(change, f"center_hyperplanes(model, x, layers={listed})")
-    if all(layer.gain is not None and layer.bias is None for layer in layers[start:]):
+    if all(layer.gain is not None and layer.bias is None for layer in layers):
         return Cure(
             change, f"for name in {listed}: nn.init.kaiming_normal_(model.get_submodule(name).weight)"
         )
     return (
-        Cure(change) if start else Cure("Start the whole model afresh, with PyTorch's own weights.", _RESET)
+        Cure("Start the whole model afresh, with PyTorch's own weights.", _RESET) if is_all else Cure(change)
     )

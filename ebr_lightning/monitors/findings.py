@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ebr_lightning.monitors import cures
+from ebr_lightning.monitors.columns import Columns
 from ebr_lightning.monitors.cures import Cure
 from ebr_lightning.monitors.layer import LayerHealth
 
@@ -19,8 +20,6 @@ Fault = Literal[
     "collapsed_rank",
 ]  # fmt: skip
 
-# Fewer rows than this cannot show that a neuron never fires, or that a signal does not vary.
-ENOUGH_ROWS = 16
 # A layer of which this share is silent or saturated passes nearly nothing.
 _BLOCKED = 0.95
 
@@ -48,22 +47,6 @@ class Finding(NamedTuple):
         return [self.summary, f"  Likely cause: {self.cause}", f"  Change: {self.change}", *code]
 
 
-class _Columns:
-    """Each field of `LayerHealth` as an array over the layers. NaN stands for None, and fails every test."""
-
-    def __init__(self, layers: Sequence[LayerHealth]) -> None:
-        self.layers, self.index = layers, np.arange(len(layers))
-        self.has_rows = self.rows >= ENOUGH_ROWS
-
-    def __getattr__(self, field: str) -> np.ndarray:
-        setattr(self, field, np.array([getattr(layer, field) for layer in self.layers], dtype=float))
-        return getattr(self, field)
-
-    def overall(self, shares: np.ndarray) -> float:
-        """The share of all the model's neurons."""
-        return np.nansum(shares * self.neurons) / self.neurons.sum()
-
-
 class _Suspect(NamedTuple):
     """What one rule found. It becomes a `Finding` unless an earlier fault explains it."""
 
@@ -76,36 +59,21 @@ class _Suspect(NamedTuple):
 
 
 def findings_in(layers: Sequence[LayerHealth]) -> list[Finding]:
-    columns = _Columns(layers)
-    suspects = [suspect for rule in _RULES for suspect in rule(columns)] if layers else []
-    # A fault explains all that goes wrong up to the layer after the last one that it affects.
-    findings, explained_to = [], -1
+    c = Columns(layers)
+    suspects = [suspect for rule in _RULES for suspect in rule(c)] if layers else []
+    findings, is_explained = [], np.zeros(len(layers), dtype=bool)
     # The sort is stable, so of two faults that start at one layer, the earlier rule gives the cause.
     for fault, places, summary, cause, cure in sorted(suspects, key=lambda suspect: suspect.places[0]):
-        if places[0] > explained_to:
+        if not is_explained[places[0]]:
             findings.append(Finding(fault, tuple(layers[at].name for at in places), summary, cause, *cure))
-        explained_to = max(explained_to, places[-1] + 1)
+        # A fault explains all that goes wrong between the layers that it affects, and just after them.
+        is_between = c.reaches[places[0]] & c.reaches[:, places].any(1)
+        is_explained |= is_between | [is_between[parents].any() for parents in c.parents]
     return findings
 
 
-def _where(c: _Columns, is_affected: np.ndarray) -> Iterator[tuple[np.ndarray, LayerHealth]]:
-    """Yields the affected indices and the first such layer once, or nothing if no layer is affected."""
-    if is_affected.any():
-        yield c.index[is_affected], c.layers[int(is_affected.argmax())]
-
-
-def _with_lead_up(c: _Columns, is_affected: np.ndarray, is_leading: np.ndarray) -> np.ndarray:
-    """Also marks the layers just before the first affected one, back to where `is_leading` last failed.
-
-    A signal drifts for several layers before it passes a limit, and the fault lies where the drift began.
-    """
-    first = is_affected.argmax()
-    start = max(c.index[:first][~is_leading[:first]], default=-1) + 1
-    return is_affected | ((c.index >= start) & (c.index < first))
-
-
-def _nan(c: _Columns) -> Iterator[_Suspect]:
-    for places, first in _where(c, np.isnan(c.evidence)):
+def _nan(c: Columns) -> Iterator[_Suspect]:
+    for places, first in c.where(np.isnan(c.evidence)):
         summary = f"Pre-activations are NaN from layer {first.name}."
         if first.gain == math.inf:
             cause = "Its weights hold NaN or infinity, as after a step that diverged."
@@ -117,40 +85,43 @@ def _nan(c: _Columns) -> Iterator[_Suspect]:
             yield _Suspect("nan", places, summary, cause, cures.FIND_NAN)
 
 
-def _unscaled_inputs(c: _Columns) -> Iterator[_Suspect]:
-    """If the first layer's weights are of a usual size, an odd size of their output is due to the data."""
-    if not (c.layers[0].reads_data and 0.05 < c.gain[0] < 3):
-        return
-    size, spread = (c.magnitude[0] - np.nan_to_num(c.bias[0])) / c.gain[0], c.scale[0] / c.gain[0]
-    name, is_large = c.layers[0].name, size > 15
-    if size == math.inf:
-        summary, cause = f"Layer {name} computes infinities.", "Its inputs are infinite, or overflow it."
-        yield _Suspect("unscaled_inputs", c.index[:1], summary, cause, cures.MAKE_FINITE)
-    elif is_large or (spread < 2e-3 and c.has_rows[0]):
-        amount = f"are about {size:.3g} in size" if is_large else f"vary by only about {spread:.2g}"
-        summary = f"The inputs of layer {name} {amount}, where 1 is usual."
-        yield _Suspect(
-            "unscaled_inputs", c.index[:1], summary, "The data is not normalised.", cures.STANDARDISE
-        )
+def _unscaled_inputs(c: Columns) -> Iterator[_Suspect]:
+    """If a first layer's weights are of a usual size, an odd size of their output is due to the data."""
+    for places, first in c.where(c.is_first & (c.reads_data == 1) & (c.gain > 0.05) & (c.gain < 3)):
+        at = places[0]
+        size, spread = (c.magnitude[at] - (first.bias or 0)) / c.gain[at], c.scale[at] / c.gain[at]
+        if size == math.inf:
+            summary, cause = (
+                f"Layer {first.name} computes infinities.",
+                "Its inputs are infinite, or overflow it.",
+            )
+            yield _Suspect("unscaled_inputs", places, summary, cause, cures.MAKE_FINITE)
+        elif size > 15 or (spread < 2e-3 and c.has_rows[at]):
+            amount = f"are about {size:.3g} in size" if size > 15 else f"vary by only about {spread:.2g}"
+            summary = f"The inputs of layer {first.name} {amount}, where 1 is usual."
+            yield _Suspect(
+                "unscaled_inputs", places, summary, "The data is not normalised.", cures.STANDARDISE
+            )
 
 
-def _duplicate(c: _Columns) -> Iterator[_Suspect]:
-    for places, first in _where(c, (c.duplicate > 0.4) & c.has_rows):
+def _duplicate(c: Columns) -> Iterator[_Suspect]:
+    for places, first in c.where((c.duplicate > 0.4) & c.has_rows):
         summary = f"{first.duplicate:.0%} of the neurons of layer {first.name} are copies of others."
         cause = (
             "Their weights were set to a constant, or copied. Copies that get equal gradients stay copies."
         )
-        yield _Suspect("duplicate", places, summary, cause, cures.restart(c.layers, places[0]))
+        yield _Suspect("duplicate", places, summary, cause, cures.restart(c, places[0]))
 
 
-def _exploding(c: _Columns) -> Iterator[_Suspect]:
+def _exploding(c: Columns) -> Iterator[_Suspect]:
     # Large weights on normalised inputs, as in T5, give large values that do not grow with depth. So a
     # layer counts only if its values exceed what its own weights explain.
     is_huge = c.magnitude > np.maximum(50, 6 * np.nan_to_num(c.gain, nan=50, posinf=0))
-    for places, first in _where(c, _with_lead_up(c, is_huge, c.magnitude > 5)):
-        peak, cure = places[c.magnitude[places].argmax()], cures.restart(c.layers, places[0])
+    for places, first in c.where(c.with_lead_up(is_huge, c.magnitude > 5)):
+        peak, cure = places[c.magnitude[places].argmax()], cures.restart(c, places[0])
         summary = f"The signal explodes from layer {first.name} on, to a size of {c.magnitude[peak]:.3g}."
-        if (silent := (c.silent >= _BLOCKED) & c.has_rows).any():
+        is_on_path = c.reaches[places[0]] | c.reaches[:, places[0]]
+        if (silent := (c.silent >= _BLOCKED) & c.has_rows & is_on_path).any():
             summary = f"Layer {c.layers[int(silent.argmax())].name} is dead. {summary}"
             cause = (
                 "The learning rate is too high: its steps blew the weights up and threw neurons off the data."
@@ -165,62 +136,66 @@ def _exploding(c: _Columns) -> Iterator[_Suspect]:
             yield _Suspect("exploding", places, summary, cause, cure)
 
 
-def _dead(c: _Columns) -> Iterator[_Suspect]:
+def _dead(c: Columns) -> Iterator[_Suspect]:
     silent = np.fmax(c.silent, np.where(c.dormant >= 0.9, c.dormant, c.dead))
     # A neuron that has not fired yet may just fire rarely, above all in a wide layer. So a layer is judged
     # only if its other neurons have fired often, on average.
     is_sparse = c.firing * c.rows < np.where(c.neurons >= 512, 50, 8) * (1 - silent)
     silent = np.where(is_sparse | ~c.has_rows | (c.magnitude == 0), 0, silent)
-    limit = 0.5 if c.overall(silent) > 0.6 else 0.8
-    for places, first in _where(c, silent >= limit):
+    limit = np.where(c.overall(silent) > 0.6, 0.5, 0.8)
+    for places, first in c.where(silent >= limit):
         summary = f"{silent[places[0]]:.0%} of the neurons of layer {first.name} are dead or dormant."
         cause = _offset_cause(first)
-        cure = cures.restart(c.layers, places[0]) if (silent >= _BLOCKED).any() else cures.PENALTY
+        cure = cures.restart(c, places[0]) if (silent[places] >= _BLOCKED).any() else cures.PENALTY
         yield _Suspect("dead", places, summary, cause, cure)
 
 
-def _one_sided(c: _Columns) -> Iterator[_Suspect]:
+def _one_sided(c: Columns) -> Iterator[_Suspect]:
     # A ReLU that is always on, as after a residual branch that starts at zero, does harm only if most are.
     is_harmful = (c.saturated > 0.5) | (c.overall(c.one_sided - c.silent) > 0.8)
-    for places, first in _where(c, (c.one_sided >= 0.9) & is_harmful & c.has_rows):
+    for places, first in c.where((c.one_sided >= 0.9) & is_harmful & c.has_rows):
         summary = f"{first.one_sided:.0%} of the neurons of layer {first.name} have all the data on one side."
-        yield _Suspect("one_sided", places, summary, _offset_cause(first), cures.restart(c.layers, places[0]))
+        yield _Suspect("one_sided", places, summary, _offset_cause(first), cures.restart(c, places[0]))
 
 
-def _saturated(c: _Columns) -> Iterator[_Suspect]:
+def _saturated(c: Columns) -> Iterator[_Suspect]:
     is_saturated = (c.saturated >= _BLOCKED) | ((c.saturated > 0.7) & (c.gain > 5))
-    for places, first in _where(c, is_saturated & c.has_rows):
+    for places, first in c.where(is_saturated & c.has_rows):
         summary = f"{first.saturated:.0%} of the outputs of layer {first.name} are saturated."
         cause = _weights_of(first) if (first.gain or 0) > 2 else "What feeds it is too large."
-        yield _Suspect("saturated", places, summary, cause, cures.restart(c.layers, places[0]))
+        yield _Suspect("saturated", places, summary, cause, cures.restart(c, places[0]))
 
 
-def _vanishing(c: _Columns) -> Iterator[_Suspect]:
-    start = min(c.scale[0], 1)
-    is_tiny = (c.scale < max(1e-5, 1e-3 * start)) & c.has_rows
-    # If the last layer has a signal, then a skip connection or a normalisation has brought it back.
-    is_lost = np.logical_and.accumulate(is_tiny[::-1])[::-1]
+def _vanishing(c: Columns) -> Iterator[_Suspect]:
+    start = c.so_far(np.where(c.is_first, np.minimum(c.scale, 1), 1), np.minimum)
+    is_tiny = (c.scale < np.fmax(1e-5, 1e-3 * start)) & c.has_rows
+    # If a later layer has a signal that no other branch gave it, a skip connection or a normalisation has
+    # brought it back.
+    is_lost = is_tiny.copy()
+    for at, parents in reversed(list(enumerate(c.parents))):
+        if not is_lost[at] and is_tiny[parents].all():
+            is_lost[parents] = False
     is_fading = (c.scale < start / 2) & ~((c.silent >= _BLOCKED) | (c.saturated >= _BLOCKED))
-    for places, first in _where(c, _with_lead_up(c, is_lost, is_fading)):
-        summary = f"The signal vanishes from layer {first.name} on, to a scale of {c.scale[-1]:.2g}."
+    for places, first in c.where(c.with_lead_up(is_lost, is_fading)):
+        summary = f"The signal vanishes from layer {first.name} on, to a scale of {c.scale[places[-1]]:.2g}."
         cause = f"Each layer passes on only a part of its input. {_weights_of(first)}".strip()
-        yield _Suspect("vanishing", places, summary, cause, cures.restart(c.layers, places[0]))
+        yield _Suspect("vanishing", places, summary, cause, cures.restart(c, places[0]))
 
 
-def _low_rank(c: _Columns) -> Iterator[_Suspect]:
-    # A layer is offered the rank of the one before it, and the first one the number of its inputs.
-    rank, offered = c.effective_rank, np.append(c.inputs[0], c.effective_rank[:-1])
+def _low_rank(c: Columns) -> Iterator[_Suspect]:
+    # A layer is offered the rank of those that feed it, and a first one the number of its inputs.
+    rank, offered = c.effective_rank, np.where(c.is_first, c.inputs, c.of_parents(c.effective_rank))
     # Training gradually narrows the last layers to the few directions that the task needs. So only an abrupt
-    # or a total collapse counts, and never one in the last layer.
+    # or a total collapse counts, and never one in a last layer.
     is_abrupt = (rank < 4) & (offered > 5 * rank) & (c.scale > c.magnitude / 4)
-    best = np.fmax.accumulate(np.append(np.nan, rank[:-1]))
+    best = c.of_parents(c.so_far(rank, np.fmax))
     is_total = (rank < 1.5) & (best > 5 * rank)
-    is_judged = (c.neurons >= 16) & c.has_rows & (c.index < c.index[-1])
+    is_judged = (c.neurons >= 16) & c.has_rows & (c.reaches.sum(1) > 1)
     is_low = (is_abrupt | is_total) & is_judged
-    for places, first in _where(c, _with_lead_up(c, is_low, rank < best / 2)):
+    for places, first in c.where(c.with_lead_up(is_low, rank < best / 2)):
         summary = f"The effective rank collapses from layer {first.name} on, to {rank[places].min():.1f}."
         cause = "Its weights are of low rank, or many layers have drawn all samples into one direction."
-        yield _Suspect("collapsed_rank", places, summary, cause, cures.restart(c.layers, places[0]))
+        yield _Suspect("collapsed_rank", places, summary, cause, cures.restart(c, places[0]))
 
 
 def _weights_of(layer: LayerHealth) -> str:

@@ -54,3 +54,5 @@ class LayerHealth(NamedTuple):
     """The root mean square of the biases."""
     reads_data: bool = False
     """Whether no other activation and no embedding lies between the batch and this layer."""
+    follows: tuple[str, ...] | None = None
+    """The measured layers that feed it, less any that also leads to another of those."""

@@ -1,7 +1,7 @@
 """Measures the health of a model's hidden layers while someone else runs it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -95,14 +95,17 @@ class Probe(Listener):
                 totals.unseen[verdict.name] = call.kept
             elif call.kept is not None:
                 calls.append((verdict, call))
-        self._add_calls(calls, _entrances(plan))
+        self._add_calls(calls, plan)
 
-    def _add_calls(self, calls: list[tuple[Verdict, Call]], entrances: list[frozenset[int]]) -> None:
-        shared_inputs = set()
+    def _add_calls(self, calls: list[tuple[Verdict, Call]], plan: Plan) -> None:
+        measured = {}
         for (verdict, call), obstacle in zip(calls, mask_obstacles(calls), strict=True):
-            if obstacle not in (None, UNMASKED):
+            if obstacle in (None, UNMASKED):
+                measured[call.index] = verdict, call
+            else:
                 self._totals.unseen[verdict.name] = obstacle
-                continue
+        entrances, shared_inputs, feeders = _entrances(plan), set(), _feeders(plan, measured)
+        for verdict, call in measured.values():
             before, after = call.kept
             if isinstance(before, Tensor):
                 site, mask = verdict.site, mask_of(verdict, call)
@@ -113,7 +116,8 @@ class Probe(Listener):
             # Behind an input that all samples share, such as a grid of coordinates, positions are the data.
             if entrances[call.index] <= shared_inputs:
                 before = before._replace(variance=None)
-            self._totals.add(verdict, before, after, reads_data)
+            follows = tuple(measured[at][0].name for at in feeders[call.index])
+            self._totals.add(verdict, before, after, reads_data=reads_data, follows=follows)
 
     def _see(self, site: Site, x: Tensor, mask: Tensor | None, is_input: bool) -> Seen:
         # A bounded activation's evidence is its output scaled to [-1, 1], so saturation shows in that too.
@@ -139,6 +143,21 @@ def _entrances(plan: Plan) -> list[frozenset[int]]:
         is_entrance = isinstance(step, Site) or isinstance(module, nn.Embedding | nn.EmbeddingBag)
         entrances.append(frozenset([at]) if is_entrance and not earlier else earlier)
     return entrances
+
+
+def _feeders(plan: Plan, measured: Collection[int]) -> dict[int, list[int]]:
+    """For each measured entry: the nearest measured ones before it. A residual network gives a chain."""
+    reached: list[int] = []  # For each entry, the measured ones up to it, as a set of bits.
+    feeders: dict[int, list[int]] = {at: [] for at in measured}
+    for at, (_, parents) in enumerate(plan.entries):
+        earlier = 0
+        for parent in parents:
+            earlier |= reached[parent]
+        reached.append(earlier | 1 << at if at in feeders else earlier)
+        while earlier and at in feeders:
+            feeders[at].insert(0, latest := earlier.bit_length() - 1)
+            earlier &= ~reached[latest]
+    return feeders
 
 
 def _is_shared_grid(verdict: Verdict, seen: Seen) -> bool:

@@ -45,13 +45,15 @@ class Totals:
     def wants_rows(self) -> bool:
         return bool(self._unfilled_samples) or not self._sums
 
-    def add(self, verdict: Verdict, before: Seen, after: Seen, reads_data: bool) -> None:
+    def add(
+        self, verdict: Verdict, before: Seen, after: Seen, *, reads_data: bool, follows: tuple[str, ...]
+    ) -> None:
         """Takes what was seen of the input and the output of one call of an activation."""
         kind, sums = verdict.site.kind, torch.stack([before.sums, after.sums])
         layer = _Layer(verdict.name, kind.name, kind.bounded, kind.radial)
         if layer not in self._sums:
             self._sums[layer], self._unfilled_samples[layer] = sums, []
-            self._fields[layer] = {"reads_data": reads_data, **_describe_module(verdict)}
+            self._fields[layer] = {"reads_data": reads_data, "follows": follows, **_describe_module(verdict)}
         elif self._sums[layer].shape == sums.shape:
             self._sums[layer] = self._sums[layer] + sums
         else:
@@ -74,12 +76,17 @@ class Totals:
         found = dict(_describe_sums(sums, threshold_fraction))
         uses = Counter(layer.name for layer in sums)
         layers = []
+        listed_as: dict[str, tuple[str, ...]] = {}  # What stands for each name in later layers' `follows`.
         for layer in sums:
             known = found[layer] | _averaged(of_rank.get(layer, {}) for of_rank in fields)
             name = layer.name
             if uses[name] > 1:
                 # This name is no module's, so a finding's code must not try to start the layer afresh by it.
                 name, known["can_center"], known["gain"] = f"{name} ({layer.activation})", False, None
+            # Two activations of one module share its faults, so the second counts as following the first.
+            sources = [layer.name] if layer.name in listed_as else known["follows"]
+            known["follows"] = tuple(each for source in sources for each in listed_as.get(source, ()))
+            listed_as[layer.name] = (name,) if known["rows"] else known["follows"]
             if known["rows"]:  # A layer whose rows were all masked has nothing to report.
                 layers.append(LayerHealth(name, layer.activation, **known))
         unseen = {name: reason for of_rank in omissions for name, reason in of_rank.items()}
@@ -94,14 +101,14 @@ class Totals:
 
 
 def _averaged(by_rank: Iterable[Fields]) -> Fields:
-    """Each field's mean over the ranks that know it. A flag holds if it does on all of them."""
+    """Each number's mean over the ranks that know it. Others take the least: a flag must hold on all."""
     values = defaultdict(list)
     for fields in by_rank:
         for name, value in fields.items():
             if value is not None:
                 values[name].append(value)
     return {
-        name: all(each) if isinstance(each[0], bool) else sum(each) / len(each)
+        name: sum(each) / len(each) if isinstance(each[0], float) else min(each)
         for name, each in values.items()
     }
 

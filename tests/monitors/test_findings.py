@@ -1,5 +1,7 @@
 """The benchmark's untrained networks on random data, and what a finding says."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -178,3 +180,51 @@ def test_infinite_inputs_get_a_cure_that_works():
     (finding,), names = follow_advice(he(mlp(3, 32)), x)
     assert finding.fault == "unscaled_inputs"
     assert diagnose(names["model"], [names["x"]], verbose=False).findings == []
+
+
+class Towers(nn.Module):
+    """Two networks side by side, which may end in a shared one."""
+
+    def __init__(self, left, right, are_joined):
+        super().__init__()
+        self.left, self.right = left, right
+        self.joined = he(mlp(2, 32, inputs=20)) if are_joined else nn.Identity()
+
+    def forward(self, x):
+        return self.joined(torch.cat([self.left(x[:, 0]), self.right(x[:, 1])], 1))
+
+
+def found_in(model, x, tower=""):
+    """The findings that start in `tower`, cut off at its end, and named as they would be without the rest."""
+    return [
+        (each.fault, [name.removeprefix(tower) for name in each.layers if name.startswith(tower)], each.cause)
+        for each in diagnose(model, [x], verbose=False).findings
+        if each.layers[0].startswith(tower)
+    ]
+
+
+@pytest.mark.parametrize("are_joined", [False, True], ids=["apart", "joined"])
+@each_of(BROKEN)
+def test_a_tower_has_the_findings_that_it_has_alone(network, are_joined):
+    towers = [(network.build(), network.inputs(torch.randn(64, 196))), (he(mlp(3, 64)), torch.randn(64, 196))]
+    for order in (towers, towers[::-1], towers[:1] * 2):
+        (left, x_left), (right, x_right) = order
+        model, x = Towers(left, copy.deepcopy(right), are_joined), torch.stack([x_left, x_right], 1)
+        assert found_in(model, x, "left.") == found_in(left, x_left)
+        assert found_in(model, x, "right.") == found_in(right, x_right)
+
+
+def test_a_tower_of_low_rank_is_not_compared_with_its_neighbour():
+    narrow = nn.Sequential(nn.AdaptiveAvgPool1d(1), *mlp(3, 64, nn.Tanh, inputs=1))
+    assert found_in(Towers(he(mlp(3, 64)), narrow, are_joined=True), torch.randn(64, 2, 196)) == []
+
+
+def test_the_cure_of_one_tower_spares_the_other():
+    model = Towers(mlp(24, 32), he(mlp(3, 32)), are_joined=True)
+    spared = copy.deepcopy(model.right.state_dict())
+    (finding,), names = follow_advice(model, torch.randn(64, 2, 196))
+    follows = {layer.name: layer.follows for layer in names["diagnosis"].layers}
+    assert (follows["right.0"], follows["joined.0"]) == ((), ("left.46", "right.4"))
+    assert finding.fault == "vanishing"
+    torch.testing.assert_close(model.right.state_dict(), spared, rtol=0, atol=0)
+    assert found_in(model, names["x"]) == []
