@@ -59,27 +59,6 @@ class Batch:
         """The argument of this name, whether it came by keyword or by position. None if there is none."""
         return (dict(zip(self.arg_names, self.args, strict=False)) | self.kwargs).get(name)
 
-    def with_samples_first(self, outputs: Tensor) -> Tensor:
-        """The model's outputs for this batch, whose first dimension is then known to count the samples."""
-        samples, shape = self.samples, tuple(outputs.shape)
-        if not shape:
-            return outputs.unsqueeze(0)
-        # A list may hold a tensor for each sample, and then the tensors' lengths say nothing.
-        lists = (each for each in (*self.args, *self.kwargs.values()) if isinstance(each, list | tuple))
-        if not samples or shape[0] == samples or shape[0] in map(len, lists):
-            return outputs
-        if samples == 1:
-            return outputs.unsqueeze(0)  # The model's `squeeze()` took the batch dimension too.
-        # A graph network may have fewer outputs than nodes. But if every input has one row for each sample,
-        # and their number shows up elsewhere in the shape, the model has flattened or transposed its outputs.
-        is_misplaced = shape[0] % samples == 0 or samples in shape[1:-1]
-        if is_misplaced and all(x.shape[:1] == (samples,) for x in self.tensors):
-            raise ValueError(
-                f"The outputs must have the samples along their first dimension, but {samples} samples gave "
-                f"outputs of shape {shape}."
-            )
-        return outputs
-
     def check_fits(self, samples: int) -> None:
         """Refuses targets or a mask that are for another number of samples."""
         for name, tensor in {"targets": self.targets, "mask": self.mask}.items():

@@ -8,6 +8,7 @@ from torch import Tensor
 from ebr_lightning.fisher.gradients import Pass
 from ebr_lightning.fisher.layer import Layer, parts, summed_squares
 from ebr_lightning.fisher.matrices import Norms, diagonal_norms
+from ebr_lightning.fisher.padding import Padding
 from ebr_lightning.fisher.structure import Structure, of_kind
 from ebr_lightning.fisher.weights import Weight, layer_of, may_overlap
 
@@ -69,7 +70,7 @@ def _squares_of_tied(
 class Diagonal(Structure):
     """Keeps "diagonal/<parameter>", in the parameter's shape."""
 
-    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
+    def add(self, layers: list[Layer], passes: Iterable[Pass], padding: Padding) -> None:
         for weight, term in squared_gradients(passes, summed=False):
             key = f"diagonal/{weight.name}"
             if weight.is_whole:
@@ -87,6 +88,6 @@ class Trace(Diagonal):
 
     reported = ("trace",)  # type: ignore[assignment]
 
-    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
+    def add(self, layers: list[Layer], passes: Iterable[Pass], padding: Padding) -> None:
         for weight, term in squared_gradients(passes, summed=True):
             self.add_to(f"diagonal/{weight.name}", term)

@@ -134,7 +134,7 @@ def _add_layers(
 ) -> None:
     with torch.no_grad(), torch.autocast(forward.outputs.device.type, enabled=False):
         if layers:
-            structure.add(layers, forward.gradients.passes(layers, directions), forward.batch.masks)
+            structure.add(layers, forward.gradients.passes(layers, directions), forward.recording.padding)
 
 
 @contextlib.contextmanager

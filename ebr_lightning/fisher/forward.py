@@ -19,6 +19,7 @@ from ebr_lightning.fisher.likelihoods import IGNORED_TARGET, LIKELIHOODS, Likeli
 from ebr_lightning.fisher.options import FisherOptions
 from ebr_lightning.fisher.recording import Recording
 from ebr_lightning.fisher.rows import noise_like
+from ebr_lightning.fisher.samples import is_squeezed
 
 # On a CPU, images are taken in pieces of about this many pixels, so that their activations stay in the cache.
 _PIXELS_AT_ONCE = 2**17
@@ -68,13 +69,18 @@ class Forward:
         # The model gets a copy, as it may write to its inputs, and autograd refuses inference-mode tensors.
         copy = batch.map(lambda x: x.clone(memory_format=layout) if x.ndim == 4 else x.clone())
         device = next(model.parameters()).device.type
-        with Recording(model, only, functools.partial(_stand_in, device)) as self.recording:
+        with Recording(model, batch.masks, only, functools.partial(_stand_in, device)) as self.recording:
             self.returned = model(*copy.args, **copy.kwargs)
         logits = logits_of(self.returned)
+        if is_squeezed(logits, batch, self.recording.sequences, self._logits_for):
+            logits = logits[None]
         self.likelihood = likelihood_of(logits, model, batch, options.likelihood, options.class_dim)
         self.outputs = self.likelihood.outputs
         with torch.autocast(device, enabled=False):
             self.gradients = Gradients(self.recording, self.outputs, batch)
+
+    def _logits_for(self, batch: Batch) -> Tensor:
+        return logits_of(self.model(*batch.args, **batch.kwargs))
 
     def directions(self) -> Iterator[Tensor]:
         """One direction in output space for each backward pass that the `fisher_type` takes."""
@@ -190,7 +196,7 @@ def likelihood_of(
         and last_step.name().startswith(("SoftmaxBackward", "SigmoidBackward"))
     ):
         raise ValueError(f"The model returns probabilities; a {name} likelihood takes logits.")
-    outputs = widened(batch.with_samples_first(outputs))
+    outputs = widened(outputs)
     shape, has_classes = tuple(outputs.shape), name == "categorical"
     batch.check_fits(len(outputs))
     if has_classes:

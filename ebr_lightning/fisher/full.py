@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ebr_lightning.fisher.gradients import Pass
 from ebr_lightning.fisher.layer import Layer, parts
 from ebr_lightning.fisher.matrices import Norms, add_gram_, gram_norms
+from ebr_lightning.fisher.padding import Padding
 from ebr_lightning.fisher.structure import Structure, of_kind
 from ebr_lightning.fisher.weights import as_real, layer_of
 
@@ -28,7 +29,7 @@ class Full(Structure):
             model, self.size**2, what, "structure='kfac', 'diagonal' or 'trace', or raise max_gigabytes"
         )
 
-    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
+    def add(self, layers: list[Layer], passes: Iterable[Pass], padding: Padding) -> None:
         for gradients in passes:
             by_layer = [(layer, layer.g(each)) for layer, each in gradients]
             like = by_layer[0][1]

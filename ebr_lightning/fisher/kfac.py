@@ -17,6 +17,7 @@ from ebr_lightning.fisher.layer import Call, Layer, joined
 from ebr_lightning.fisher.linear import Affine, Embedding
 from ebr_lightning.fisher.matrices import Norms, add_gram_, diagonal_norms, gram_norms
 from ebr_lightning.fisher.options import FisherOptions
+from ebr_lightning.fisher.padding import Padding
 from ebr_lightning.fisher.structure import of_kind
 
 # Adding to a factor reads and writes all of it, so rows are held back until there are this many.
@@ -49,8 +50,9 @@ class Kfac(Diagonal):
                     )
         self.refuse_if_large(model, elements, "The Kronecker factors", self.if_too_large)
 
-    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
-        padding: dict[Layer, Tensor] = {}  # Which of each layer's positions to leave out of A.
+    def add(self, layers: list[Layer], passes: Iterable[Pass], padding: Padding) -> None:
+        # A mask may fit by chance, so only the (R, P) positions that get no gradient can be padding.
+        idle: dict[Call, Tensor] = {}
         factored = dict.fromkeys(layer for layer in layers if isinstance(layer, Affine | Embedding))
 
         def unfactored() -> Iterator[Pass]:
@@ -58,29 +60,19 @@ class Kfac(Diagonal):
             for gradients in passes:
                 for layer, each in gradients:
                     if layer in factored:
-                        self._add_gradients(layer, each, masks, padding)
+                        by_call = list(map(layer.gradient_rows, layer.calls, each))
+                        self._add_factor(f"G/{layer.name}", _flat(by_call), ones=False)
+                        for call, rows in zip(layer.calls, by_call, strict=True) if padding.masks else ():
+                            idle[call] = ~rows.any(dim=(1, 3)) & idle.get(call, True)
                 yield [(layer, each) for layer, each in gradients if layer not in factored]
 
-        super().add(layers, unfactored(), masks)
+        super().add(layers, unfactored(), padding)
         for layer in factored:
-            is_padded = layer in padding and bool(padding[layer].any())
+            padded = [padding.among(idle[call], call) for call in layer.calls if call in idle]
+            is_padded = any(each.any() for each in padded)
             if is_padded or not self._add_moments(layer):
                 rows = _flat(list(map(layer.input_rows, layer.calls)))
-                self._add_inputs(layer, rows[:, ~padding[layer]] if is_padded else rows)
-
-    def _add_gradients(
-        self, layer: Layer, gradients: list[Tensor], masks: list[Tensor], padding: dict[Layer, Tensor]
-    ) -> None:
-        """Add one backward pass to the layer's G, and update its entry in `padding`."""
-        by_call = list(map(layer.gradient_rows, layer.calls, gradients))
-        rows = _flat(by_call)
-        self._add_factor(f"G/{layer.name}", rows, ones=False)
-        if masks:
-            if layer not in padding:
-                calls = zip(layer.calls, by_call, strict=True)
-                padding[layer] = torch.cat([_padding(*each, masks) for each in calls])
-            # A mask may have the right size by chance, so a position that gets a gradient is never padding.
-            padding[layer] &= ~rows.any(dim=(0, 2))
+                self._add_inputs(layer, rows[:, ~torch.cat(padded)] if is_padded else rows)
 
     def _add_moments(self, layer: Layer) -> bool:
         """Add a convolution's A without cutting patches, if that can be done. Returns whether it was."""
@@ -157,14 +149,3 @@ def _kronecker_norms(a: Tensor, g: Tensor, rows: int) -> Norms:
 def _flat(calls: list[Tensor]) -> Tensor:
     """Joins the (R, G, P, D) rows of several calls into one (G, positions, D)."""
     return joined([rows.transpose(0, 1).flatten(1, 2) for rows in calls], dim=1)
-
-
-def _padding(call: Call, rows: Tensor, masks: list[Tensor]) -> Tensor:
-    """Which of the call's R x P positions are padding, judged by the masks that have as many entries."""
-    padded = rows.new_zeros(len(rows) * rows.shape[2], dtype=torch.bool)
-    for mask in masks:
-        if mask.numel() == len(padded) and isinstance(call.layout, str):
-            if call.layout == "by position":
-                mask = mask.reshape(len(mask), -1, rows.shape[2]).transpose(0, 1)
-            padded |= ~mask.flatten().to(padded.device)
-    return padded

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from ebr_lightning._core.private import base_of, checkpoint_region, version_of
 from ebr_lightning.fisher.layer import RULES, Call, Use
 from ebr_lightning.fisher.linear import Embedding
-from ebr_lightning.fisher.unfused import UNFUSED
+from ebr_lightning.fisher.padding import Padding
+from ebr_lightning.fisher.unfused import UNFUSED, sequence_shape
 from ebr_lightning.fisher.weights import Weight, layer_of
 
 _ADDITIONS = {torch.add, Tensor.add, Tensor.add_}
@@ -45,6 +46,7 @@ class Recording(TorchFunctionMode):
     """A context that records the calls of one forward pass.
 
     Args:
+        masks: The batch's padding masks, which are true at real positions.
         only: The names of the parameters to follow. By default all that are trainable.
         stand_in: Maps each torch function to what is to run in its place.
     """
@@ -52,6 +54,7 @@ class Recording(TorchFunctionMode):
     def __init__(
         self,
         model: nn.Module,
+        masks: list[Tensor],
         only: Collection[str] | None = None,
         stand_in: Callable[[Any], Any] = lambda func: func,
     ) -> None:
@@ -64,12 +67,18 @@ class Recording(TorchFunctionMode):
         """The parameters that were applied while gradients were off."""
         self.sizes: list[int] = []
         """The number of entries in each tensor that the pass computed, in order."""
+        self.sequences: set[tuple[int, ...]] = set()
+        """The (length, batch size) that each attention or recurrent layer saw."""
+        device = next(model.parameters(), torch.empty(0)).device
+        self.padding = Padding([mask.to(device) for mask in masks])
         self._recorded: dict[Node, _Recorded] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A checkpointed block runs again in backward, without this mode, so it must not be rewritten here.
         may_rewrite = checkpoint_region() is None
+        if func in UNFUSED and (shape := sequence_shape(func, args)):
+            self.sequences.add(shape)
         if func in UNFUSED and may_rewrite:
             with self:
                 return UNFUSED[func](*args, **kwargs)
@@ -84,8 +93,10 @@ class Recording(TorchFunctionMode):
         # The nodes are read before the call, as an in-place function gives its operand a new one.
         sources = [(each, each.grad_fn or each) for each in operands] if weights else []
         output = (self._stand_in(func) if may_rewrite else func)(*args, **kwargs)
-        results = output if isinstance(output, tuple) else (output,)
-        self.sizes += (each.numel() for each in results if isinstance(each, Tensor))
+        results = list(filter(torch.is_tensor, output if isinstance(output, tuple) else [output]))
+        self.sizes += (each.numel() for each in results)
+        if results and self.padding.masks:
+            self.padding.note(func, args, kwargs, results)
         if weights and isinstance(output, Tensor):
             if not output.requires_grad:
                 self.without_gradient.update(weight.name for weight in weights.values())

@@ -10,6 +10,7 @@ from ebr_lightning.fisher.gradients import Pass
 from ebr_lightning.fisher.layer import Layer
 from ebr_lightning.fisher.matrices import Norms, side_by_side
 from ebr_lightning.fisher.options import FisherOptions
+from ebr_lightning.fisher.padding import Padding
 
 
 class Structure(ABC):
@@ -26,8 +27,8 @@ class Structure(ABC):
         """Comes before the first `add`. Refuses a model whose sums would take too much memory."""
 
     @abstractmethod
-    def add(self, layers: list[Layer], passes: Iterable[Pass], masks: list[Tensor]) -> None:
-        """Add the backward passes through `layers`. `masks` are false at padding."""
+    def add(self, layers: list[Layer], passes: Iterable[Pass], padding: Padding) -> None:
+        """Add the backward passes through `layers`."""
 
     def finish(self) -> None:  # noqa: B027
         """Complete `sums`, after the last call of `add`."""

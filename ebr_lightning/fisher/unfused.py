@@ -99,6 +99,15 @@ def _packed(
     return rows, *map(torch.stack, zip(*ends, strict=True))
 
 
+def sequence_shape(func: Any, args: tuple) -> tuple[int, ...] | None:
+    """The (length, batch size) of what a call of attention or of a recurrent network gets, if it is one."""
+    if func is functional.multi_head_attention_forward:
+        return args[0].shape[:2] if args and args[0].ndim == 3 else None
+    if func.__name__ in _STEPS and isinstance(args[3], bool):
+        return args[0].shape[1::-1] if args[-1] else args[0].shape[:2]
+    return None
+
+
 def _without_dispatch(function: Any) -> Callable[..., Any]:
     """A copy of a Python function of torch's that runs its own body.
 

@@ -78,7 +78,9 @@ class _DifferentiableKfac(Kfac):
         general = gradients.of_one_sample(gradients.rest)
         for layers, vectors in ((gradients.layers, columns), (general, in_groups(forward, columns))):
             if layers:
-                self.add(layers, gradients.passes(layers, vectors, create_graph=True), forward.batch.masks)
+                self.add(
+                    layers, gradients.passes(layers, vectors, create_graph=True), forward.recording.padding
+                )
         self.add_to("samples", predicted.outputs.new_full((), forward.samples))
 
     def _add_factor(self, key: str, rows: Tensor, ones: bool) -> None:

@@ -30,6 +30,7 @@ from ebr_lightning.fisher.gradients import Gradients
 from ebr_lightning.fisher.layer import Layer
 from ebr_lightning.fisher.likelihoods import Likelihood
 from ebr_lightning.fisher.recording import Recording, check_not_reentrant
+from ebr_lightning.fisher.samples import is_squeezed
 from ebr_lightning.geometry.options import checked
 
 P = ParamSpec("P")
@@ -74,12 +75,12 @@ class ForwardPass:
         self._modes = {each: each.training for each in self.model.modules() if hasattr(each, "training")}
         kind = self.device.type
         self._autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        self._recording = Recording(self.model)
+        self.recording = Recording(self.model, self.batch.masks)
         # Differentiating what DDP returns would set off its reduction, so the outputs are taken inside it.
         inner: list[Any] = []
         with (
             twice_differentiable(self.model),
-            self._recording,
+            self.recording,
             self.model.register_forward_hook(lambda module, args, returned: inner.append(returned)),
         ):
             self.returned = (call or model)(*self.batch.args, **self.batch.kwargs)
@@ -97,7 +98,12 @@ class ForwardPass:
     @property
     def samples(self) -> int:
         """The number of samples in the outputs."""
-        return len(self.batch.with_samples_first(self.logits))
+        return 1 if self._is_squeezed else len(self.logits)
+
+    @functools.cached_property
+    def _is_squeezed(self) -> bool:
+        sequences = self.recording.sequences
+        return is_squeezed(self.logits, self._inputs, sequences, lambda batch: self.repeat(batch=batch))
 
     def likelihood(self, name: str, class_dim: int | None, logits: Tensor | None = None) -> Likelihood:
         """The distribution that this pass predicts, or that other `logits` for the same batch do."""
@@ -106,12 +112,14 @@ class ForwardPass:
                 "The model's outputs were changed in place before the penalty could read them."
             )
         logits = self.logits if logits is None else logits
-        return likelihood_of(logits, self.model, self.batch, name, class_dim)
+        return likelihood_of(
+            logits[None] if self._is_squeezed else logits, self.model, self.batch, name, class_dim
+        )
 
     def gradients(self, outputs: Tensor, general: tuple[type[Layer], ...] = ()) -> Gradients:
         """Prepares backward passes from `outputs`, without using the rules in `general`."""
         general = (Layer,) if self.uses_batch_statistics() else general
-        return Gradients(self._recording, outputs, self.batch, general)
+        return Gradients(self.recording, outputs, self.batch, general)
 
     def uses_batch_statistics(self) -> bool:
         """Whether a sample's outputs depend on the other samples."""

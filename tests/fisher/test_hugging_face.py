@@ -105,3 +105,9 @@ def test_hand_written_norms_and_packed_experts(family, options):
     for structure in ("full", "diagonal", "trace"):
         results = fisher_information(model, PADDED, structure=structure, fisher_type="exact", per_layer=True)
         assert_same(results, expected_results(matrix, layers, structure), rel=1e-5)  # Its norms use float32.
+    unpadded = FisherInformation("kfac", "exact", per_layer=True)
+    for sample in UNPADDED:
+        unpadded.update(model, sample)
+    assert_same(
+        fisher_information(model, PADDED, fisher_type="exact", per_layer=True), unpadded.compute(), 1e-5
+    )

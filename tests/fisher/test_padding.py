@@ -1,13 +1,17 @@
 """Which positions and samples count, however the mask and the labels arrive."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ebr_lightning.geometry import curvature_penalty, distillation_kl, fisher_trace_penalty
+from ebr_lightning.geometry import curvature_penalty, distillation_kl, fisher_trace_penalty, kfac_norm_penalty
+from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
-from tests.fisher.reference import dense_fisher
+from tests.fisher.models import Net
+from tests.fisher.reference import assert_same, dense_fisher
 from tests.geometry.reference import gradient, seeded
 
 LENGTHS = [4, 2, 1]
@@ -75,3 +79,57 @@ def test_targets_mean_what_they_do_in_cross_entropy(x, targets):
     model = nn.Linear(3, 200, dtype=torch.float64)
     expected = gradient(F.cross_entropy(model(x[0, :1]), targets), model).square().sum()
     torch.testing.assert_close(trace(model, x[0, :1], targets, fisher_type="empirical"), expected)
+
+
+def by_index(experts, tokens, choice):
+    out = torch.zeros(tokens.shape, dtype=tokens.dtype)
+    for number, expert in enumerate(experts):
+        rows = (choice == number).nonzero()[:, 0].flip(0)
+        out.index_add_(0, rows, expert(tokens[None, rows].reshape(-1, 3)))
+    return out
+
+
+def by_sorting(experts, tokens, choice):
+    order = choice.argsort()
+    groups = tokens.index_select(0, order).split(choice.bincount(minlength=2).tolist())
+    return torch.cat([expert(group) for expert, group in zip(experts, groups, strict=True)])[order.argsort()]
+
+
+def mixture(route, m, x):
+    tokens = x.flatten(0, 1)
+    return route(m.experts, tokens, (tokens[:, 0] > 0).long()).view_as(x)
+
+
+MOVED_ROWS = {
+    "experts by index": partial(mixture, by_index),
+    "experts by sorting": partial(mixture, by_sorting),
+    "experts with the sequence first": lambda m, x: mixture(by_index, m, x.transpose(0, 1)).transpose(0, 1),
+    "one expert for all": partial(
+        mixture, lambda experts, tokens, choice: by_index(experts, tokens, 0 * choice)
+    ),
+    "a reversed batch": lambda m, x: m.experts[0](x.flip(0)).flip(0),
+    "heads": lambda m, x: m.experts[0](torch.stack([x, -x], 2)).sum(2),
+    "a token in front": lambda m, x: m.experts[0](torch.cat([x.new_ones(len(x), 1, 3), x], 1)).cumsum(1)[
+        :, 1:
+    ],
+}
+
+
+@pytest.mark.parametrize("pools", [False, True], ids=["every token", "the first token"])
+@pytest.mark.parametrize("case", MOVED_ROWS)
+def test_kfac_leaves_padding_out_wherever_the_rows_go(x, case, pools):
+    def wiring(m, x, attention_mask=None):
+        hidden = MOVED_ROWS[case](m, x)
+        return m.head(hidden[:, 0] if pools else hidden)
+
+    torch.manual_seed(0)
+    experts = nn.ModuleList(nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 3)) for _ in range(2))
+    model, padded = (
+        Net(wiring, experts=experts, head=nn.Linear(3, 2)).double(),
+        {"x": x, "attention_mask": MASK},
+    )
+    unpadded = FisherInformation("kfac", "exact", per_layer=True)
+    for row, length in zip(x, LENGTHS, strict=True):
+        unpadded.update(model, row[None, :length])
+    assert_same(fisher_information(model, padded, fisher_type="exact", per_layer=True), unpadded.compute())
+    torch.testing.assert_close(kfac_norm_penalty(model, padded), unpadded.compute()["frobenius_norm"])
