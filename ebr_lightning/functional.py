@@ -1,56 +1,18 @@
 """The penalty as a function of one tensor of pre-activations."""
 
 import functools
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Part, Pool, Rule, pooled_penalty, signed_sums
 from ebr_lightning._core.checks import check_choice
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.masks import row_mask
 from ebr_lightning.options import Settings, default_strength
 from ebr_lightning.tracing.activations import EvidenceKind
-
-
-def evidence_penalty(
-    z: Tensor,
-    threshold: float | None = None,
-    threshold_fraction: float | None = None,
-    strength: float | None = None,
-    mode: Mode = "softmin",
-    revive: bool = True,
-    neuron_dim: int = -1,
-    mask: Tensor | None = None,
-    backend: Backend = "auto",
-    *,
-    num_classes: int | None = None,
-    class_counts: Sequence[float] | None = None,
-    evidence: EvidenceKind = "tanh",
-) -> Tensor:
-    """The penalty of one layer: a scalar in float32 or wider, to add to the loss.
-
-    See `Settings` for the threshold rules, `strength`, `mode` and `revive`, and `evidence_sums` for the rest.
-    A function sees neither the network nor its loss, so the default `strength` is a constant, for a loss
-    near 1. With `evidence="tanh"` the activation is unknown too, so that constant is gentle enough for ReLU.
-    """
-    settings = Settings(
-        threshold=threshold,
-        threshold_fraction=threshold_fraction,
-        num_classes=num_classes,
-        class_counts=class_counts,
-        strength=strength,
-        mode=mode,
-        revive=revive,
-    )
-    rows = _checked_rows(z, neuron_dim, mask, backend, evidence)
-    width = z.shape[neuron_dim]
-    rule = settings.rule(evidence == "radial", _fixed_strength(evidence, width))
-    # Strength travels as the scale, so that a caller's schedule reuses one pool.
-    build = _pool if torch.compiler.is_compiling() else _cached_pool
-    pool = build(Rule(1.0, *rule[1:]), width, neuron_dim, evidence)
-    return pooled_penalty(pool, [z], [rows], rule.strength, backend=backend)[0]
 
 
 def evidence_sums(
@@ -73,6 +35,50 @@ def evidence_sums(
     rows = _checked_rows(z, neuron_dim, mask, backend, evidence)
     positive, negative, _ = signed_sums(z, neuron_dim, EVIDENCE_KINDS[evidence], rows, backend)
     return positive, negative
+
+
+@lists_args_of(Settings, evidence_sums)
+def evidence_penalty(
+    z: Tensor,
+    threshold: float | None = None,
+    threshold_fraction: float | None = None,
+    strength: float | None = None,
+    mode: Mode = "softmin",
+    revive: bool = True,
+    neuron_dim: int = -1,
+    mask: Tensor | None = None,
+    backend: Backend = "auto",
+    *,
+    num_classes: int | None = None,
+    class_counts: Sequence[float] | Mapping[Any, float] | None = None,
+    evidence: EvidenceKind = "tanh",
+) -> Tensor:
+    """The penalty of one layer: a scalar in float32 or wider, to add to the loss.
+
+    Args:
+        strength: The penalty's weight. A function sees neither the network nor its loss, so the default is a
+            constant, for a loss near 1. With `evidence="tanh"` it is gentle enough for ReLU.
+
+    Example:
+        >>> z = torch.randn(32, 16, requires_grad=True)
+        >>> evidence_penalty(z, strength=0.1).backward()
+    """
+    settings = Settings(
+        threshold=threshold,
+        threshold_fraction=threshold_fraction,
+        num_classes=num_classes,
+        class_counts=class_counts,
+        strength=strength,
+        mode=mode,
+        revive=revive,
+    )
+    rows = _checked_rows(z, neuron_dim, mask, backend, evidence)
+    width = z.shape[neuron_dim]
+    rule = settings.rule(evidence == "radial", _fixed_strength(evidence, width))
+    # Strength travels as the scale, so that a caller's schedule reuses one pool.
+    build = _pool if torch.compiler.is_compiling() else _cached_pool
+    pool = build(Rule(1.0, *rule[1:]), width, neuron_dim, evidence)
+    return pooled_penalty(pool, [z], [rows], rule.strength, backend=backend)[0]
 
 
 def checked_mask(z: Tensor, neuron_dim: int, mask: Tensor | None) -> Tensor | None:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict, get_args
 from ebr_kernels import Backend, Mode, Rule
 from ebr_lightning._core.checks import check_choice, check_count, check_number
 from ebr_lightning._core.docs import lists_args_of
-from ebr_lightning.tracing import Layers, Masks
+from ebr_lightning.tracing import Layers, MaskFunction
 from ebr_lightning.tracing.selection import as_selectors, check_selector
 
 # The paper's rule gives 0.01 at ten classes, which is too little to hold tanh nets at high learning rates.
@@ -120,6 +120,7 @@ class Settings:
         return self.threshold_fraction or THRESHOLD_FRACTION
 
 
+@lists_args_of(Settings)
 @dataclass(frozen=True, kw_only=True)
 class Options(Settings):
     """`Settings` for a whole model, and which parts of it they apply to.
@@ -143,7 +144,7 @@ class Options(Settings):
     overrides: Mapping[Any, Mapping[str, Any]] | None = None
     schedule: Callable[[int], float] | None = None
     every_n_steps: int = 1
-    mask: Callable[[Any], Masks] | None = None
+    mask: MaskFunction | None = None
     sync_ranks: bool = True
     backend: Backend = "auto"
 
@@ -184,7 +185,7 @@ class OptionKeywords(TypedDict, total=False):
     overrides: Mapping[Any, Mapping[str, Any]] | None
     schedule: Callable[[int], float] | None
     every_n_steps: int
-    mask: Callable[[Any], Masks] | None
+    mask: MaskFunction | None
     sync_ranks: bool
     backend: Backend
 
@@ -196,7 +197,7 @@ def combined(options: Options | None, keywords: OptionKeywords) -> Options:
     return replace(options or Options(), **keywords)
 
 
-lists_options = lists_args_of(Settings, Options)
+lists_options = lists_args_of(Options)
 """Adds the options' descriptions to the docstring of a class or function that takes them."""
 
 

@@ -35,6 +35,11 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def check_type(name: str, value: object, kind: Any, in_words: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {in_words}, not a {type(value).__name__}.")
+
+
 def check_format_version(owner: str, found: object, newest: int) -> None:
     if found not in range(1, newest + 1):
         raise ValueError(

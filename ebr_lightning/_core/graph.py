@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.autograd.graph import Node
 
-__all__ = ["Node", "graph_of"]
+__all__ = ["Node", "graph_of", "leaves_of"]
 
 
 def graph_of(loss: Tensor) -> set[Node | None]:
@@ -16,3 +16,8 @@ def graph_of(loss: Tensor) -> set[Node | None]:
                 found.add(parent)
                 stack.append(parent)  # type: ignore[arg-type]
     return found
+
+
+def leaves_of(loss: Tensor) -> set[Tensor]:
+    """The parameters and other tensors to which backward would give a gradient."""
+    return {leaf for node in graph_of(loss) if (leaf := getattr(node, "variable", None)) is not None}

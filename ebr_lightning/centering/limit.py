@@ -30,6 +30,13 @@ class StepLimit:
         model: The network.
         optimizer: The optimizer whose steps are shortened.
         limit: The longest step, as a share of the weight vector's length.
+
+    Example:
+        >>> model = nn.Linear(4, 3)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=100)
+        >>> with StepLimit(model, optimizer):
+        ...     model(torch.randn(8, 4)).square().mean().backward()
+        ...     optimizer.step()
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, limit: float = STEP_LIMIT) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ebr_lightning._core.batches import arguments_for, map_tensors, positional_names
+from ebr_lightning._core.checks import check_type
 from ebr_lightning._core.private import BatchNorm, tree_leaves
 from ebr_lightning.fisher.likelihoods import IGNORED_TARGET
 
@@ -34,13 +35,9 @@ class Batch:
         cls, model: nn.Module, inputs: Any, targets: Tensor | None = None, mask: Tensor | None = None
     ) -> Self:
         """`inputs` is a tensor, a tuple of positional arguments or a mapping of keyword arguments."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"The first argument must be the model, a torch.nn.Module; got {type(model).__name__}."
-            )
-        for name, value in {"targets": targets, "mask": mask}.items():
-            if not isinstance(value, Tensor | None):
-                raise TypeError(f"{name} must be a tensor, not a {type(value).__name__}.")
+        check_type("The first argument", model, nn.Module, "the model, a torch.nn.Module")
+        check_type("targets", targets, Tensor | None, "a tensor")
+        check_type("mask", mask, Tensor | None, "a tensor")
         return replace(cls.of_call(model, *arguments_for(model, inputs)), targets=targets, mask=mask)
 
     @classmethod

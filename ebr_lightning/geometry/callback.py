@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_count, check_integer, check_number
+from ebr_lightning._core.checks import check_count, check_integer, check_number, check_type
 from ebr_lightning._core.graph import graph_of
 from ebr_lightning._core.isolation import unwrapped
 from ebr_lightning._core.patching import patched
@@ -38,8 +38,7 @@ class GeometryCallback(PenaltyCallback):
     def __init__(
         self, strength: float, options: dict[str, Any], every_n_steps: int = 1, model: str | None = None
     ) -> None:
-        if not isinstance(model, str | None):
-            raise TypeError(f"model must be the name of a submodule, not a {type(model).__name__}.")
+        check_type("model", model, str | None, "the name of a submodule")
         self.strength = check_number("strength", strength, allow_zero=True)
         self.every_n_steps = check_count("every_n_steps", every_n_steps)
         self.model, self.options = model, checked(**options)
@@ -84,6 +83,14 @@ class PassCallback(GeometryCallback):
 
     It watches `training_step` call the model, and penalizes the calls that lead to the loss. So it needs no
     knowledge of the batch's format. Each rank penalizes its own batch, unless the callback says otherwise.
+
+    Args:
+        strength: The penalty's weight. Start where its product with the logged value is near the loss.
+        every_n_steps: Apply the penalty at every n-th step only, and n times as strongly.
+        model: The name of the submodule whose outputs are the predictions. By default the LightningModule
+            if the step calls it, or else the one child that holds all trainable parameters.
+        seed: With the rank and the batch's number, it fixes the penalty's random numbers. So a resumed
+            run draws the same ones, and the global generators are left alone.
     """
 
     def __init__(
@@ -97,19 +104,6 @@ class PassCallback(GeometryCallback):
         likelihood: LikelihoodName = "categorical",
         class_dim: int | None = None,
     ) -> None:
-        """The options that all callbacks on predictions share. The class describes its own.
-
-        Args:
-            strength: The penalty's weight in the loss.
-            every_n_steps: Apply the penalty at every n-th step only, and n times as strongly.
-            model: The name of the submodule whose outputs are the predictions. By default the LightningModule
-                if the step calls it, or else the one child that holds all trainable parameters.
-            seed: With the rank and the batch's number, it fixes the penalty's random numbers. So a resumed
-                run draws the same ones, and the global generators are left alone.
-            likelihood: What the outputs are: logits of classes ("categorical"), independent logits
-                ("bernoulli"), or means with variance 1 ("gaussian").
-            class_dim: The dimension in which categorical outputs have their classes. By default the last.
-        """
         options = options | {"likelihood": likelihood, "class_dim": class_dim}
         super().__init__(strength, options, every_n_steps, model)
         self.seed = check_integer("seed", seed)

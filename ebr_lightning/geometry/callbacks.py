@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_count, check_format_version
-from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.docs import lists_args_of
+from ebr_lightning._core.graph import leaves_of
 from ebr_lightning.centering.marks import centered_layers, mark_centered
 from ebr_lightning.geometry.callback import GeometryCallback, PassCallback, PassKeywords
 from ebr_lightning.geometry.damped import curvature_penalty
@@ -20,14 +21,9 @@ from ebr_lightning.geometry.passes import ForwardPass
 from ebr_lightning.geometry.trace import fisher_trace_penalty
 
 
+@lists_args_of(fisher_trace_penalty, PassCallback)
 class FisherTraceCallback(PassCallback):
     """Adds `fisher_trace_penalty` to the loss, and logs it as "geometry/fisher_trace".
-
-    Args:
-        strength: The penalty's weight. Start where its product with the logged value is near the loss.
-        probes: The number of random directions, at one backward pass each. None is exact.
-
-    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
 
     Example:
         >>> callback = FisherTraceCallback(0.003, likelihood="gaussian", every_n_steps=4)
@@ -40,14 +36,12 @@ class FisherTraceCallback(PassCallback):
         super().__init__(strength, {"probes": probes}, **common)
 
 
+@lists_args_of(kfac_norm_penalty, PassCallback)
 class KfacNormCallback(PassCallback):
     """Adds `kfac_norm_penalty` to the loss, and logs it as "geometry/kfac_norm".
 
     Args:
-        strength: The penalty's weight. Start where its product with the logged value is near the loss.
         sync_ranks: Pool the factors of all ranks. Those of a step's calls of the model are always pooled.
-
-    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
     """
 
     name, function = "kfac_norm", kfac_norm_penalty
@@ -61,15 +55,12 @@ class KfacNormCallback(PassCallback):
         )
 
 
+@lists_args_of(dropout_penalty, PassCallback)
 class DropoutPenaltyCallback(PassCallback):
     """Adds `dropout_penalty` to the loss, and logs it as "geometry/dropout".
 
     Args:
         strength: The penalty's weight. At 1 it stands in for dropout at the given `rate`.
-        rate: One dropout rate for the inputs of all hidden layers, or rates by module name or glob.
-        probes: The number of random directions, at one backward pass each. None is exact.
-
-    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
     """
 
     name, function = "dropout", dropout_penalty
@@ -85,14 +76,12 @@ class DropoutPenaltyCallback(PassCallback):
         super().__init__(strength, {"rate": rate, "probes": probes}, **common)
 
 
+@lists_args_of(perturbation_kl, PassCallback)
 class PerturbationKLCallback(PassCallback):
     """Adds `perturbation_kl` to the loss, and logs it as "geometry/perturbation_kl".
 
     Args:
         strength: The penalty's weight. At 1 it stands in for training with noisy weights.
-        spread: How far each weight is moved, up or down at random.
-
-    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
     """
 
     name, function = "perturbation_kl", perturbation_kl
@@ -101,15 +90,13 @@ class PerturbationKLCallback(PassCallback):
         super().__init__(strength, {"spread": spread}, **common)
 
 
+@lists_args_of(distillation_kl, PassCallback)
 class DistillationCallback(PassCallback):
     """Adds `distillation_kl` to the loss, and logs it as "geometry/distillation_kl".
 
     Args:
         strength: The penalty's weight.
         teacher: The model to imitate. It is moved to the model's device, and is saved in no checkpoint.
-        temperature: Divides both models' outputs.
-
-    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
     """
 
     name, function = "distillation_kl", distillation_kl
@@ -129,19 +116,9 @@ class DistillationCallback(PassCallback):
         return super().value(trainer, passes)
 
 
+@lists_args_of(curvature_penalty, PassCallback)
 class CurvatureCallback(PassCallback):
-    """Adds `curvature_penalty` to the loss, and logs it as "geometry/curvature".
-
-    Args:
-        strength: The penalty's weight. Start where its product with the logged value is near the loss.
-        damping: What is added to the Fisher matrix's diagonal.
-        probes: The number of pairs of random directions.
-        orthonormal: Estimate the curvature itself and not an upper bound, at five times the linear solves.
-        iterations: The most steps of conjugate gradients in a solve.
-        tolerance: The relative residual at which a solve stops.
-
-    `PassCallback` describes `every_n_steps`, `model`, `seed`, `likelihood` and `class_dim`.
-    """
+    """Adds `curvature_penalty` to the loss, and logs it as "geometry/curvature"."""
 
     name, function = "curvature", curvature_penalty
 
@@ -161,18 +138,14 @@ class CurvatureCallback(PassCallback):
         super().__init__(strength, probing | solving, **common)
 
 
+@lists_args_of(pac_bayes_penalty, PassCallback)
 class PacBayesCallback(GeometryCallback):
     """Adds `pac_bayes_penalty` to the loss, and logs it as "geometry/pac_bayes".
 
     Args:
         strength: The penalty's weight. At 1 the sum with the loss has the form of Catoni's bound.
-        spread: The standard deviation of the noise on each trainable weight.
-        samples: The size of the training set.
-        lam: Catoni's lambda, by default `samples`. A larger one pulls the weights less.
-        epsilon: The probability that the bound fails.
         prior: The state dict that the weights are drawn towards. By default the model's before the first
             batch. It is kept as the attribute `prior`, for `pac_bayes_bound`, and saved in checkpoints.
-        every_n_steps: Apply the penalty at every n-th step only, and n times as strongly.
         model: The name of the submodule to penalize. By default the LightningModule.
     """
 
@@ -240,7 +213,7 @@ class PacBayesCallback(GeometryCallback):
         model = pl_module.get_submodule(self.model or "")
         if not pl_module.automatic_optimization:
             # A step may have several losses, and the penalty belongs only to one that trains this model.
-            trained = {getattr(node, "variable", None) for node in graph_of(loss)}.difference(ignored)
+            trained = leaves_of(loss).difference(ignored)
             if trained.isdisjoint(model.parameters()):
                 return None
             if len(trainer.optimizers) > 1 and any(

@@ -18,14 +18,17 @@ import torch
 from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_count
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning.fisher.layer import widened
 from ebr_lightning.fisher.norms import PlainNorms
 from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.fisher.weights import as_real
 from ebr_lightning.geometry.passes import ForwardPass, cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import random_signs
+from ebr_lightning.geometry.trace import fisher_trace_penalty
 
 
+@lists_args_of(fisher_trace_penalty)
 @penalty_function
 def curvature_penalty(
     model: nn.Module,
@@ -51,13 +54,12 @@ def curvature_penalty(
             upper bound.
         iterations: The most steps of conjugate gradients in a solve. Stopping early overestimates.
         tolerance: The relative residual at which a solve stops.
-
-    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood`, `class_dim` and `generator`.
     """
     surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
     return surface.mean_squared_normal(probes, orthonormal, generator, needs_gradient=True)
 
 
+@lists_args_of(curvature_penalty)
 @penalty_function
 def curvature(
     model: nn.Module,
@@ -73,8 +75,7 @@ def curvature(
 ) -> Tensor:
     """The norm of the damped second fundamental form in an orthonormal frame, as a metric with no gradient.
 
-    It tends to `second_fundamental_form_norm` of the graph as `probes` grows. `curvature_penalty` describes
-    the arguments.
+    It tends to `second_fundamental_form_norm` of the graph as `probes` grows.
     """
     surface = _Surface(pass_of(model, inputs), damping, iterations, tolerance, likelihood, class_dim)
     return surface.mean_squared_normal(probes, True, generator, needs_gradient=False).sqrt()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.pause import paused
 from ebr_lightning.fisher.batch import logits_of
@@ -12,8 +13,10 @@ from ebr_lightning.fisher.likelihoods import Likelihood
 from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.passes import cast, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import random_signs
+from ebr_lightning.geometry.trace import fisher_trace_penalty
 
 
+@lists_args_of(fisher_trace_penalty)
 @penalty_function
 def perturbation_kl(
     model: nn.Module,
@@ -31,8 +34,6 @@ def perturbation_kl(
 
     Args:
         spread: How far each weight moves. In half precision, keep it well above the weights' rounding error.
-
-    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood`, `class_dim` and `generator`.
     """
     forward = pass_of(model, inputs)
     moved: dict[Tensor, Tensor] = {
@@ -44,6 +45,7 @@ def perturbation_kl(
         return _mean_kl(*(forward.likelihood(likelihood, class_dim, each) for each in (None, logits)))
 
 
+@lists_args_of(fisher_trace_penalty)
 @penalty_function
 def distillation_kl(
     model: nn.Module,
@@ -60,8 +62,6 @@ def distillation_kl(
         teacher: A model with outputs of the same shape. It runs on the same inputs in eval mode, and gets no
             gradient.
         temperature: T. Above 1 it softens both predictions, so that unlikely classes weigh more.
-
-    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood` and `class_dim`.
     """
     forward, teacher = pass_of(model, inputs), unwrapped(teacher)
     batch = cast(forward.inputs(), next(teacher.parameters(), forward.parameters[0]))

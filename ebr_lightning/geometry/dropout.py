@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.docs import lists_args_of
+from ebr_lightning._core.graph import leaves_of
 from ebr_lightning.fisher.convolutions import Convolution, TransposedConvolution
 from ebr_lightning.fisher.layer import widened
 from ebr_lightning.fisher.linear import Linear, Product
 from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.passes import ForwardPass, own_arithmetic, pass_of, penalty_function
 from ebr_lightning.geometry.probes import directions
+from ebr_lightning.geometry.trace import fisher_trace_penalty
 
 
+@lists_args_of(fisher_trace_penalty)
 @penalty_function
 def dropout_penalty(
     model: nn.Module,
@@ -40,10 +43,6 @@ def dropout_penalty(
             apart from those whose input depends on no trained weight, such as the first, and those
             inside `MultiheadAttention`. A mapping gives rates by module name or glob, where the model's own
             name is "".
-        probes: The number of random directions, at one backward pass each. None is exact, at one pass for
-            each output.
-
-    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood`, `class_dim` and `generator`.
     """
     forward = pass_of(model, inputs)
     logits, masks = _repeat_with_masks(forward, rate)
@@ -84,13 +83,13 @@ def _named(model: nn.Module, pattern: str) -> list[nn.Module]:
 
 def _check_called(model: nn.Module, pattern: str, called: set[nn.Module], logits: Tensor) -> None:
     """A layer may sit out a pass, as an expert does. But one whose weights ran must have got its mask."""
-    if called.isdisjoint(modules := _named(model, pattern)):
-        used = {getattr(node, "variable", None) for node in graph_of(logits)}
-        if any(parameter in used for module in modules for parameter in module.parameters()):
-            raise ValueError(
-                f"rate names {pattern!r}, but the model uses its weights without calling it, so its input "
-                "cannot be dropped. Name a module that is called."
-            )
+    modules = _named(model, pattern)
+    weights = (parameter for module in modules for parameter in module.parameters())
+    if called.isdisjoint(modules) and not leaves_of(logits).isdisjoint(weights):
+        raise ValueError(
+            f"rate names {pattern!r}, but the model uses its weights without calling it, so its input "
+            "cannot be dropped. Name a module that is called."
+        )
 
 
 def _is_affine(module: nn.Module) -> bool:

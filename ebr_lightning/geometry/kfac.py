@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.ranks import is_distributed, summed_over_ranks
 from ebr_lightning.fisher.kfac import Kfac
 from ebr_lightning.fisher.likelihoods import Likelihood
@@ -14,8 +15,10 @@ from ebr_lightning.fisher.options import FisherOptions, LikelihoodName
 from ebr_lightning.fisher.structure import of_kind
 from ebr_lightning.geometry.passes import ForwardPass, own_arithmetic, pass_of, penalty_function, unnoticed
 from ebr_lightning.geometry.probes import directions, in_groups
+from ebr_lightning.geometry.trace import fisher_trace_penalty
 
 
+@lists_args_of(fisher_trace_penalty)
 @penalty_function
 def kfac_norm_penalty(
     model: nn.Module,
@@ -35,8 +38,6 @@ def kfac_norm_penalty(
     Args:
         sync_ranks: Pool the factors of all ranks, which must then all call this. The ranks' gradients average
             to that of one large batch.
-
-    `fisher_trace_penalty` describes `model`, `inputs`, `likelihood`, `class_dim` and `generator`.
     """
     forward = pass_of(model, inputs)
     norm = pooled_kfac_norm([forward], forward.device, likelihood, class_dim, sync_ranks, generator)

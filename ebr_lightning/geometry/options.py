@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Generator, nn
 
-from ebr_lightning._core.checks import check_choice, check_count, check_number
+from ebr_lightning._core.checks import check_choice, check_count, check_integer, check_number, check_type
 from ebr_lightning.fisher import FisherOptions
 
 
@@ -39,8 +39,7 @@ def _rates(name: str, value: Any) -> float | dict[str, float]:
 
 
 def _instance(kind: type, name: str, value: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}.")
+    check_type(name, value, kind, f"a {kind.__name__}")
     return value
 
 
@@ -48,7 +47,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("iterations", "samples", "draws", "batch_size"), check_count),
     **dict.fromkeys(("spread", "temperature", "damping"), check_number),
     **dict.fromkeys(("likelihood", "class_dim"), _as_in_the_metric),
-    **dict.fromkeys(("sync_ranks", "orthonormal"), _flag),
+    **dict.fromkeys(("sync_ranks", "orthonormal", "centered_on_other_data"), _flag),
+    "seed": check_integer,
     "probes": lambda name, value: None if value is None else check_count(name, value),
     "lam": lambda name, value: None if value is None else check_number(name, value),
     "tolerance": partial(check_number, allow_zero=True),

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_choice, check_integer
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.isolation import check_unsharded, in_eval_mode, isolated, unwrapped
 from ebr_lightning.centering.marks import centered_in
 from ebr_lightning.fisher import Batch
@@ -60,6 +60,7 @@ def pac_bayes_penalty(
     return _gap(_kl(*_without_wrapper(model, prior), spread), samples, lam or samples, epsilon)
 
 
+@lists_args_of(pac_bayes_penalty)
 def pac_bayes_bound(
     model: nn.Module,
     prior: Mapping[str, Tensor],
@@ -87,13 +88,10 @@ def pac_bayes_bound(
         seed: Fixes the noise and the samples. The global generators are left alone.
         centered_on_other_data: Accept a prior that centering made. Say so only if the batch that it centered
             on is not among `inputs`.
-
-    `pac_bayes_penalty` describes `model`, `prior`, `spread` and `epsilon`.
     """
-    options = checked(spread=spread, epsilon=epsilon, draws=draws, batch_size=batch_size)
-    spread, epsilon, draws, batch_size = options.values()
-    seed = check_integer("seed", seed)
-    check_choice("centered_on_other_data", centered_on_other_data, (True, False))
+    options = checked(spread=spread, epsilon=epsilon, draws=draws, batch_size=batch_size, seed=seed)
+    spread, epsilon, draws, batch_size, seed = options.values()
+    checked(centered_on_other_data=centered_on_other_data)
     data = Batch.of(model, inputs, targets)
     model, prior = _without_wrapper(model, prior)
     if targets.ndim != 1 or targets.is_floating_point() or not len(targets):

@@ -35,8 +35,8 @@ def fisher_trace_penalty(
             runs in the mode that it is in, and its running statistics are left alone.
         inputs: A tensor, a tuple or dict of arguments, or a `ForwardPass` of the model. Positions where an
             `attention_mask` among them is zero do not count.
-        probes: The number of random directions, at one backward pass each. None gives the exact trace, at
-            one pass for each output.
+        probes: The number of random directions, at one backward pass each. None is exact, at one pass for
+            each output.
         likelihood: What the outputs are: logits of classes ("categorical"), independent logits
             ("bernoulli"), or means with variance 1 ("gaussian").
         class_dim: The dimension in which categorical outputs have their classes. By default the last.

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.fisher import Batch, FisherOptions
 from ebr_lightning.fisher.estimate import FROZEN, fisher_norms, fisher_sums, left_out
@@ -121,6 +122,7 @@ class FisherInformation(AdditiveMetric):
         return list(of_kind(self.sums, "diagonal_factor"))
 
 
+@lists_args_of(FisherInformation, FisherInformation.update)
 def fisher_information(
     model: nn.Module,
     inputs: Any,
@@ -132,8 +134,6 @@ def fisher_information(
     **options: Unpack[FisherKeywords],
 ) -> dict[str, Tensor]:
     """`FisherInformation` of one batch, on this rank alone.
-
-    `FisherInformation` describes the options, and its `update` the other arguments.
 
     Example:
         >>> import torch

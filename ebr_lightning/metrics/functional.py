@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 
-@lists_args_of(health.Saturation, health.NeuronMetric)
+@lists_args_of(health.Saturation, health.NeuronMetric, health.NeuronMetric.update)
 def saturation(
     y: Tensor,
     threshold: float = SATURATION_THRESHOLD,
@@ -31,25 +31,17 @@ def saturation(
     mask: Tensor | None = None,
     **options: Unpack[NeuronKeywords],
 ) -> Tensor:
-    """The share of a bounded activation's outputs `y` that are saturated. See `Saturation`.
-
-    Args:
-        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
-    """
+    """The share of a bounded activation's outputs `y` that are saturated. See `Saturation`."""
     return health.Saturation(threshold, bounds=bounds, **options)(y, mask)
 
 
-@lists_args_of(health.NeuronMetric)
+@lists_args_of(health.NeuronMetric, health.NeuronMetric.update)
 def dead_neurons(y: Tensor, *, mask: Tensor | None = None, **options: Unpack[NeuronKeywords]) -> Tensor:
-    """The share of neurons whose outputs `y` are all zero. See `DeadNeurons`.
-
-    Args:
-        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
-    """
+    """The share of neurons whose outputs `y` are all zero. See `DeadNeurons`."""
     return health.DeadNeurons(**options)(y, mask)
 
 
-@lists_args_of(health.DormantNeurons, health.NeuronMetric)
+@lists_args_of(health.DormantNeurons, health.NeuronMetric, health.NeuronMetric.update)
 def dormant_neurons(
     y: Tensor,
     threshold: float = DORMANCY_THRESHOLD,
@@ -57,35 +49,23 @@ def dormant_neurons(
     mask: Tensor | None = None,
     **options: Unpack[NeuronKeywords],
 ) -> Tensor:
-    """The share of neurons whose outputs `y` are tiny beside the layer's. See `DormantNeurons`.
-
-    Args:
-        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
-    """
+    """The share of neurons whose outputs `y` are tiny beside the layer's. See `DormantNeurons`."""
     return health.DormantNeurons(threshold, **options)(y, mask)
 
 
+@lists_args_of(health.EffectiveRank, health.NeuronMetric.update)
 def effective_rank(y: Tensor, *, neuron_dim: int = -1, mask: Tensor | None = None) -> Tensor:
-    """How many directions the outputs `y` span. See `EffectiveRank`.
-
-    Args:
-        neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
-        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
-    """
+    """How many directions the outputs `y` span. See `EffectiveRank`."""
     return health.EffectiveRank(neuron_dim=neuron_dim)(y, mask)
 
 
-@lists_args_of(health.NeuronMetric)
+@lists_args_of(health.NeuronMetric, health.NeuronMetric.update)
 def one_sided_neurons(z: Tensor, *, mask: Tensor | None = None, **options: Unpack[NeuronKeywords]) -> Tensor:
-    """The share of neurons whose pre-activations `z` never change sign. See `OneSidedNeurons`.
-
-    Args:
-        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
-    """
+    """The share of neurons whose pre-activations `z` never change sign. See `OneSidedNeurons`."""
     return health.OneSidedNeurons(**options)(z, mask)
 
 
-@lists_args_of(health.Evidence, health.NeuronMetric)
+@lists_args_of(health.Evidence, health.NeuronMetric, health.NeuronMetric.update)
 def evidence(
     z: Tensor,
     *,
@@ -95,11 +75,7 @@ def evidence(
     mask: Tensor | None = None,
     **options: Unpack[NeuronKeywords],
 ) -> dict[str, Tensor]:
-    """The "evidence" in pre-activations `z`, and the share of neurons "under_threshold". See `Evidence`.
-
-    Args:
-        mask: Nonzero at the rows that count, in their shape or that of their leading axes.
-    """
+    """The "evidence" in pre-activations `z`, and the share of neurons "under_threshold". See `Evidence`."""
     metric = health.Evidence(
         threshold_fraction=threshold_fraction, threshold=threshold, evidence=evidence, **options
     )

@@ -60,7 +60,11 @@ class NeuronMetric(AdditiveMetric):
         self.per_neuron, self.backend = per_neuron, backend
 
     def update(self, x: Tensor, mask: Tensor | None = None) -> None:
-        """Add a batch. `mask` is nonzero at the rows that count, in their shape or its leading axes."""
+        """Add a batch.
+
+        Args:
+            mask: Nonzero at the rows that count, in their shape or that of their leading axes.
+        """
         rows = checked_mask(x, self.neuron_dim, mask)
         sums = neuron_statistics(x, self.neuron_dim, self._squash, self._limit, rows, self.backend)
         self.accumulate({"neurons": sums})
@@ -212,14 +216,11 @@ class Evidence(NeuronMetric):
         return {"evidence": self._reduced(each), "under_threshold": self._reduced(under)}
 
 
+@lists_args_of(NeuronMetric)
 class EffectiveRank(AdditiveMetric):
     """How many directions a layer's outputs span: the exponential of the entropy of their singular values.
 
     This is the measure of Roy and Vetterli (2007). The state is one float64 matrix of neurons by neurons.
-
-    Args:
-        neuron_dim: The neuron axis, such as 1 for a convolution. All other axes count rows.
-        **kwargs: The options of any `torchmetrics.Metric`, such as `sync_on_compute`.
 
     Example:
         >>> EffectiveRank()(torch.eye(3).repeat(1, 2))  # six neurons, of which three are copies

@@ -10,6 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ebr_lightning._core.batches import check_has_forward, copied, default_inputs, default_targets
+from ebr_lightning._core.checks import check_type
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.isolation import awaits_first_call, unwrapped
 from ebr_lightning.fisher.options import FisherKeywords, FisherType, StructureName
 from ebr_lightning.metrics import FisherInformation
@@ -17,23 +19,19 @@ from ebr_lightning.monitors.base import Monitor
 from ebr_lightning.monitors.history import TOTAL, Measurement
 
 
+@lists_args_of(FisherInformation, Monitor)
 class FisherMonitor(Monitor):
     """Logs the Fisher matrix's trace, Frobenius norm and top eigenvalue, from passes of its own.
 
     It logs totals as "fisher/trace" and layers as "fisher_trace/<layer>", and `history` holds the run so far.
+    It measures every 1000 steps by default.
 
     Args:
-        every_n_steps: The interval in optimizer steps, starting with the first batch. By default 1000.
-        on: "train" measures one training batch at each interval. "validation" pools the batches of each
-            validation instead, and logs under "val_fisher".
-        validation_batches: How many batches of each validation loader to use. By default all.
         model: The name of the submodule that maps inputs to logits. By default the LightningModule itself.
         inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
             takes the first item of a tuple or list, and any other batch whole.
         targets: Maps a batch to its labels, for fisher_type="empirical". The default takes the second item.
-
-    `FisherInformation` describes `structure`, `fisher_type` and the other options. Here `per_layer` is on by
-    default.
+        per_layer: Also log each layer. On by default.
 
     Example:
         >>> monitor = FisherMonitor(every_n_steps=500, model="net", structure="trace")
@@ -58,11 +56,9 @@ class FisherMonitor(Monitor):
         **options: Unpack[FisherKeywords],
     ) -> None:
         super().__init__(every_n_steps, on, validation_batches)
-        if not isinstance(model, str | None):
-            raise TypeError(f"model must be the name of a submodule, not a {type(model).__name__}.")
-        for name, function in {"inputs": inputs, "targets": targets}.items():
-            if not callable(function):
-                raise TypeError(f"{name} must be a function of the batch, not {function!r}.")
+        check_type("model", model, str | None, "the name of a submodule")
+        check_type("inputs", inputs, Callable, "a function of the batch")
+        check_type("targets", targets, Callable, "a function of the batch")
         self.model, self.inputs, self.targets = model or "", inputs, targets
         options.setdefault("per_layer", True)
         self._metric = FisherInformation(structure, fisher_type, **options)

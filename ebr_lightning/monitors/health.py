@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.isolation import uncompiled, unwrapped
 from ebr_lightning._core.patching import Patch, patched
 from ebr_lightning.monitors.base import Logs, Monitor
@@ -16,27 +17,21 @@ from ebr_lightning.monitors.diagnosis import HEADINGS, Diagnosis
 from ebr_lightning.monitors.history import TOTAL, Measurement
 from ebr_lightning.monitors.probe import Probe
 from ebr_lightning.options import THRESHOLD_FRACTION, Options
-from ebr_lightning.tracing import Layers, Masks
+from ebr_lightning.tracing import Layers, MaskFunction
 from ebr_lightning.tracing.plan import NOT_LAYERS
 
 
+@lists_args_of(Options, Monitor)
 class HealthMonitor(Monitor):
     """Logs the health of every hidden layer, from the forward passes that the module runs anyway.
 
     Totals are logged as "health/dead" and layers as "health_dead/<layer>", and likewise for `one_sided`,
     `dormant`, `saturated`, `under_threshold`, `evidence`, `scale` and `effective_rank`, which `LayerHealth`
     defines. The attribute `history` is the `History` of the run, and `diagnosis` the latest `Diagnosis`.
-    Both are saved in checkpoints. Outside Lightning, call `watching` and `step`.
+    Both are saved in checkpoints. It measures every 500 steps by default. Outside Lightning, call `watching`
+    and `step`.
 
     Args:
-        every_n_steps: The interval in optimizer steps, starting with the first batch. By default 500.
-        on: "train" measures one training batch at each interval. "validation" pools the batches of each
-            validation instead, and logs under "val_health".
-        validation_batches: How many batches of each validation loader to use. By default all.
-        layers: Which layers to watch: names, globs, module types or a function of `(name, module)`, as for
-            `EBRCallback`. By default every hidden activation.
-        mask: Maps a batch to a tensor that is nonzero at the rows that count, or to a dict of such tensors by
-            layer. The default takes the batch's `attention_mask`, if it has one.
         threshold_fraction: A neuron is "under_threshold" if its evidence is less than this share of the rows.
         sync_ranks: Whether to pool the ranks of a distributed run, all of which must then have this monitor.
 
@@ -63,7 +58,7 @@ class HealthMonitor(Monitor):
         on: Literal["train", "validation"] = "train",
         validation_batches: int | None = None,
         layers: Layers | None = None,
-        mask: Callable[[Any], Masks] | None = None,
+        mask: MaskFunction | None = None,
         threshold_fraction: float = THRESHOLD_FRACTION,
         sync_ranks: bool = True,
     ) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 TOTAL = ""
 """Stands for the whole model, in place of a layer's name."""
@@ -93,7 +94,4 @@ class History:
 
     def _table(self) -> Tensor:
         """[steps, columns]. A row from before some column was first measured is padded with NaN."""
-        table = torch.full((len(self._rows), len(self._columns)), math.nan, dtype=torch.float32, device="cpu")
-        for line, row in zip(table, self._rows, strict=True):
-            line[: len(row)] = row
-        return table
+        return pad_sequence(self._rows, True, math.nan) if self._rows else torch.empty(0, 0)

@@ -12,24 +12,27 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from ebr_lightning._core.batches import check_has_forward, default_inputs, run_on
-from ebr_lightning._core.checks import check_choice, check_count
+from ebr_lightning._core.checks import check_choice, check_count, check_type
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.isolation import in_eval_mode, isolated, unwrapped
 from ebr_lightning._core.patching import patched
 from ebr_lightning._core.private import NormBase
+from ebr_lightning.monitors import FisherMonitor, HealthMonitor
 from ebr_lightning.monitors.diagnosis import Diagnosis
 from ebr_lightning.monitors.probe import Probe
 from ebr_lightning.options import THRESHOLD_FRACTION, Options
 from ebr_lightning.report.write import write_report
-from ebr_lightning.tracing import Layers, Masks
+from ebr_lightning.tracing import Layers, MaskFunction
 
 
+@lists_args_of(HealthMonitor, FisherMonitor)
 def diagnose(
     model: nn.Module,
     dataloader: Iterable[Any],
     *,
     inputs: Callable[[Any], Any] = default_inputs,
     layers: Layers | None = None,
-    mask: Callable[[Any], Masks] | None = None,
+    mask: MaskFunction | None = None,
     threshold_fraction: float = THRESHOLD_FRACTION,
     max_batches: int | None = 100,
     report: str | os.PathLike | None = None,
@@ -43,13 +46,6 @@ def diagnose(
     Args:
         model: Any PyTorch module.
         dataloader: Any iterable of batches. They are moved to the model's device.
-        inputs: Maps a batch to a tensor, a tuple of arguments or a dict of keyword arguments. The default
-            takes the first item of a tuple or list, and any other batch whole.
-        layers: Which layers to measure: names, globs, module types or a function of `(name, module)`, as for
-            `EBRCallback`. By default every hidden activation.
-        mask: Maps a batch to a tensor that is nonzero at the rows that count, or to a dict of such tensors by
-            layer. The default takes the batch's `attention_mask`, if it has one.
-        threshold_fraction: A neuron is "under threshold" if its evidence is less than this share of the rows.
         max_batches: How many batches to measure at most. None takes them all.
         report: A path to write the HTML page to, as `write_report` does.
         verbose: Whether to print the table and the findings.
@@ -66,10 +62,8 @@ def diagnose(
         )
     if max_batches is not None:
         max_batches = check_count("max_batches", max_batches)
-    if not callable(inputs):
-        raise TypeError(f"inputs must be a function of the batch, not a {type(inputs).__name__}.")
-    if not isinstance(report, str | os.PathLike | None):
-        raise TypeError(f"report must be the path of the page to write, not {report!r}.")
+    check_type("inputs", inputs, Callable, "a function of the batch")
+    check_type("report", report, str | os.PathLike | None, "the path of the page to write")
     check_choice("verbose", verbose, (True, False))
     options = Options(layers=layers, mask=mask, threshold_fraction=threshold_fraction, sync_ranks=False)
     model = unwrapped(model)

@@ -6,7 +6,7 @@ A `Tracer` writes each pass to a `Tape`, and a `Plan` says which of its activati
 from ebr_lightning.tracing.activations import Kind, register_activation
 from ebr_lightning.tracing.listener import Form, Listener
 from ebr_lightning.tracing.plan import Plan, Verdict
-from ebr_lightning.tracing.selection import Layers, Masks
+from ebr_lightning.tracing.selection import Layers, MaskFunction
 from ebr_lightning.tracing.tape import Call, Site, Tape
 from ebr_lightning.tracing.taps import Tap
 from ebr_lightning.tracing.tracer import Tracer
@@ -18,7 +18,7 @@ __all__ = [
     "Kind",
     "Layers",
     "Listener",
-    "Masks",
+    "MaskFunction",
     "Plan",
     "Site",
     "Tap",

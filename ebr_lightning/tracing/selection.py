@@ -4,6 +4,8 @@ import difflib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from types import FunctionType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,6 +15,8 @@ Selector = str | type[nn.Module] | Callable[[str, nn.Module], bool]
 # LightningCLI can write a list of names back to its config only if that type is spelled out.
 Layers = str | list[str] | Selector | Sequence[Selector]
 Masks = Tensor | Mapping[str, Tensor] | None
+# It returns `Masks`. If its type said so, LightningCLI would expect a subclass of Tensor, not a function.
+MaskFunction = Callable[[Any], Any]
 
 
 def as_selectors(layers: Layers) -> list[Selector]:
@@ -39,10 +43,11 @@ def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
     # A module's own name, such as "head[1]", is never read as a glob.
     found = [tap for tap in taps if any(name == selector for name, _ in tap.lineage)]
     found = found or [tap for tap in taps if _picks(selector, tap)]
-    if not found and isinstance(selector, str):  # YAML can give a type only by its path, as "torch.nn.Tanh"
+    # YAML can give a type or a function only by its path, as "torch.nn.Tanh".
+    if not found and isinstance(selector, str):
         home, _, name = selector.rpartition(".")
-        if isinstance(module_type := getattr(sys.modules.get(home), name, None), type):
-            found = [tap for tap in taps if _picks(module_type, tap)]
+        if isinstance(named := getattr(sys.modules.get(home), name, None), type | FunctionType):
+            found = [tap for tap in taps if _picks(named, tap)]
     if not found:
         names = [tap.name for tap in taps if tap.name]
         close = difflib.get_close_matches(str(selector), names, n=5, cutoff=0.3) or names[:5]

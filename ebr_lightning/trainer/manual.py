@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ebr_lightning._core.graph import graph_of
+from ebr_lightning._core.graph import leaves_of
 from ebr_lightning._core.private import version_of
 
 _BY_HAND = "add the penalty to the loss yourself, as EBRMixin's self.ebr_penalty() lets you"
@@ -63,7 +63,7 @@ class ManualOptimization:
     def backward(self, loss: Tensor) -> Iterator[set[nn.Parameter]]:
         """Yields the parameters of the optimizers that this loss is not for."""
         self._check_stepped_together()
-        leaves = {getattr(node, "variable", None) for node in graph_of(loss)}
+        leaves = leaves_of(loss)
         reached = {each for each in self._optimizers if not leaves.isdisjoint(parameters_of(each))}
         reached = reached or set(self._optimizers)  # sharding and reentrant checkpoints hide parameters
         # An optimizer that had a loss of its own in this step is only passed through, like a discriminator.

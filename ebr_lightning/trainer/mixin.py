@@ -34,7 +34,11 @@ class EBRMixin:
 
     @lists_options
     def configure_ebr(self, options: Options | None = None, **keywords: Unpack[OptionKeywords]) -> None:
-        """Sets the options, as one object or by keyword. Call it before `fit`, usually in `__init__`."""
+        """Sets the options. Call it before `fit`, usually in `__init__`.
+
+        Args:
+            options: Some or all of the keyword arguments below, as one object.
+        """
         self._ebr_options = combined(options, keywords)
 
     @torch.compiler.disable

@@ -2,25 +2,15 @@
 
 import dataclasses
 
-import lightning
 import numpy as np
 import pytest
 import torch
-import yaml
-from jsonargparse import ArgumentParser
 from torch import nn
 
 from ebr_lightning import FisherMonitor
 from ebr_lightning.fisher.options import FisherKeywords, FisherOptions
 from tests.metrics.test_fisher_stored import STORED
-
-
-def from_yaml(class_path, **init_args):
-    """As LightningCLI makes a callback."""
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--callback", type=lightning.Callback)
-    config = parser.parse_string(yaml.dump({"callback": {"class_path": class_path, "init_args": init_args}}))
-    return parser.instantiate(parser.parse_string(parser.dump(config))).callback
+from tests.test_options import from_yaml
 
 
 def test_every_option_can_be_set_from_yaml():
