@@ -18,7 +18,7 @@ class Monitor(Callback):
     Args:
         every_n_steps: The interval in optimizer steps, starting with the first batch.
         on: "train" measures one training batch at each interval. "validation" pools the batches of each
-            validation instead, and logs under keys that start with "val_".
+            validation instead, and logs under keys that start with `val_`.
         validation_batches: How many batches of each validation loader to use. By default all.
     """
 
