@@ -185,16 +185,19 @@ def forward_passes(model: nn.Module, batch: Batch, options: FisherOptions) -> It
     yield Forward(model, batch, options)
 
 
+def _are_probabilities(outputs: Tensor) -> bool:
+    """Whether they come from a softmax or a sigmoid, apart from views, casts and copies after it."""
+    step = node_of(outputs)
+    while step and step.name().startswith(("ToCopy", "Clone", "View", "Squeeze")):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith(("SoftmaxBackward", "SigmoidBackward"))
+
+
 def likelihood_of(
     outputs: Tensor, model: nn.Module, batch: Batch, name: str, class_dim: int | None
 ) -> Likelihood:
     """The likelihood of a model's outputs, with any classes moved last, in float32 or wider."""
-    last_step = node_of(outputs)  # This looks through a final `squeeze` or `view`.
-    if (
-        name != "gaussian"
-        and last_step
-        and last_step.name().startswith(("SoftmaxBackward", "SigmoidBackward"))
-    ):
+    if name != "gaussian" and _are_probabilities(outputs):
         raise ValueError(f"The model returns probabilities; a {name} likelihood takes logits.")
     outputs = widened(outputs)
     shape, has_classes = tuple(outputs.shape), name == "categorical"

@@ -40,6 +40,13 @@ class Likelihood(ABC):
         """The number of `columns`, and so of backward passes for an exact Fisher matrix."""
         return math.prod(self.noise_shape[1:])
 
+    @property
+    def samples(self) -> Tensor | int:
+        """What a mean over samples divides by. A sample that is all padding does not count."""
+        if self.mask is None:
+            return len(self.outputs)
+        return self.mask.reshape(len(self.mask), -1).any(1).to(self.outputs).sum().clamp_min(1)
+
     @abstractmethod
     def root(self, noise: Tensor) -> Tensor:
         """`S @ noise`, where `S S^T` is the Fisher matrix of the outputs.

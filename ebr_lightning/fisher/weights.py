@@ -38,11 +38,10 @@ class Weight(NamedTuple):
         base = base_of(tensor)
         if base not in names or tensor.grad_fn is None or base.is_complex() or not base.is_contiguous():
             return None
+        if _may_repeat_entries(tensor):  # Their gradients would have to be added before they are squared.
+            return None
         offset = tensor.storage_offset() - base.storage_offset()
-        view = cls(names[base], base.shape, tensor.shape, tensor.stride(), offset)
-        # An expanded view shows one entry in several places, whose gradients would have to be added first.
-        repeats_entries = tensor.numel() > view.end - offset
-        return None if repeats_entries else view
+        return cls(names[base], base.shape, tensor.shape, tensor.stride(), offset)
 
     @property
     def is_whole(self) -> bool:
@@ -57,6 +56,16 @@ class Weight(NamedTuple):
         """A view of this weight's entries in `flat`, whose last dimension is the flattened parameter."""
         shape, strides = (*flat.shape[:-1], *self.shape), (*flat.stride()[:-1], *self.strides)
         return flat.as_strided(shape, strides, flat.storage_offset() + self.offset)
+
+
+def _may_repeat_entries(view: Tensor) -> bool:
+    """Whether some stride lands inside what the shorter strides cover, as after `expand` or `unfold`."""
+    covered = 0
+    for stride, size in sorted(zip(view.stride(), view.shape, strict=True)):
+        if size > 1 and stride <= covered:
+            return True
+        covered += (size - 1) * stride
+    return False
 
 
 def may_overlap(views: Iterable[Weight]) -> bool:

@@ -104,7 +104,7 @@ class _Surface:
             with PlainNorms():
                 logits = forward.repeat(batch=cast(forward.inputs(), self.weights[0]), autocast=False)
             predicted = forward.likelihood(likelihood, class_dim, logits)
-            self.points = predicted.without_padding(predicted.points()).flatten() / math.sqrt(forward.samples)
+            self.points = predicted.without_padding(predicted.points()).flatten() / predicted.samples**0.5
             # `pulled` is J^T c. It is linear in c, so backpropagating a vector to c multiplies that by J.
             self.cotangent = torch.zeros_like(self.points, requires_grad=True)
             self.pulled = self.pull(self.cotangent, create_graph=True)

@@ -79,4 +79,4 @@ def distillation_kl(
 
 def _mean_kl(first: Likelihood, second: Likelihood) -> Tensor:
     """KL(first || second), summed over positions and averaged over samples, as the Fisher information is."""
-    return first.without_padding(first.divergences(second)).sum() / len(first.outputs)
+    return first.without_padding(first.divergences(second)).sum() / first.samples

@@ -63,7 +63,7 @@ def dropout_penalty(
                 p / (2 * (1 - p)) * widened(gradient).square().sum()
                 for gradient, (_, p) in zip(gradients, masks, strict=True)
             )
-        return torch.stack(terms).sum() / forward.samples
+        return torch.stack(terms).sum() / predicted.samples
 
 
 def _rates_by_module(model: nn.Module, rate: float | Mapping[str, float]) -> dict[nn.Module, float]:

@@ -82,7 +82,7 @@ class _DifferentiableKfac(Kfac):
                 self.add(
                     layers, gradients.passes(layers, vectors, create_graph=True), forward.recording.padding
                 )
-        self.add_to("samples", predicted.outputs.new_full((), forward.samples))
+        self.add_to("samples", predicted.outputs.new_zeros(()) + predicted.samples)
 
     def _add_factor(self, key: str, rows: Tensor, ones: bool) -> None:
         is_wide = rows.shape[-1] > self.options.max_factor_size

@@ -66,4 +66,4 @@ def fisher_trace_penalty(
         else:
             passes = gradients.passes(gradients.layers + summed, columns, create_graph=True)
         terms = [term for _, term in squared_gradients(passes, summed=True)]
-        return torch.stack(terms).sum() / forward.samples
+        return torch.stack(terms).sum() / predicted.samples

@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ebr_lightning.geometry import curvature_penalty, distillation_kl, fisher_trace_penalty, kfac_norm_penalty
+from ebr_lightning.geometry import (
+    curvature_penalty,
+    distillation_kl,
+    dropout_penalty,
+    fisher_trace_penalty,
+    kfac_norm_penalty,
+    perturbation_kl,
+)
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.metrics.functional import fisher_information
 from tests.fisher.models import Net
@@ -68,6 +75,25 @@ def test_a_sample_that_is_all_padding_or_has_no_label_does_not_count(x):
     torch.testing.assert_close(trace(model, {"x": x, "attention_mask": mask}), exact)
     empirical = dense_fisher(model, x[1:], targets=labels[1:])[0].trace()
     torch.testing.assert_close(trace(model, {"x": x, "labels": labels}, fisher_type="empirical"), empirical)
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        partial(fisher_trace_penalty, probes=None),
+        kfac_norm_penalty,
+        partial(dropout_penalty, rate={"layer": 0.5}),
+        partial(distillation_kl, teacher=Tagger()),
+        lambda *given: perturbation_kl(*given, spread=0.1, generator=seeded()),
+        lambda *given: curvature_penalty(*given, generator=seeded()),
+    ],
+    ids=["trace", "kfac", "dropout", "distillation", "perturbation", "curvature"],
+)
+def test_nor_does_such_a_sample_count_in_a_penalty(x, penalty):
+    model, mask = Tagger(), torch.ones(3, 4)
+    mask[0] = 0
+    torch.testing.assert_close(penalty(model, (x, mask)), penalty(model, x[1:]))
+    assert penalty(model, (x, 0 * mask)) == 0
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
             {"likelihood": "bernoulli"},
             "returns probabilities",
         ),
+        (Net(lambda m, x: m.layer(x).softmax(1).double(), layer=LINEAR), X, {}, "returns probabilities"),
         (nn.Sequential(LINEAR, nn.Flatten(0)), X, {}, "first dimension"),
         (nn.BatchNorm1d(3, track_running_stats=False), X, {}, "batch's statistics"),
         (Net(lambda m, x: (m.layer(x), x), layer=LINEAR), X, {}, "returned tuple"),
