@@ -68,6 +68,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def nodes_made() -> int:
+    """How many autograd nodes this thread has made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def nodes_made_before_running_node() -> int:
+    """In backward: what `nodes_made` was just before the node that is running was made."""
+    return torch._C._current_autograd_node()._sequence_nr()
+
+
 def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
     """The module's own parameters and buffers by name. Unlike `setattr`, they take any tensor as a weight."""
     return module._parameters, module._buffers

@@ -219,6 +219,8 @@ class LoopRegularizer:
             for call in tape.calls:
                 if call.index >= length or verdicts[call.index].name not in has_run_again:
                     kept.append(call)
+                elif call.kept and call.kept.deferred:
+                    call.kept.deferred.forget(_refuse_forgotten_pass)
                 # An activation in a compiled graph has no node of its own, so the whole graph's refuses.
                 elif call.kept and (node := nodes.get(call.index) or node_of(call.kept.tensor)):
                     node.register_prehook(_refuse_forgotten_pass)
@@ -226,7 +228,7 @@ class LoopRegularizer:
         self._swept[tape] = len(tape.entries)
 
 
-def _refuse_forgotten_pass(gradients: object) -> None:
+def _refuse_forgotten_pass(*gradients: object) -> None:
     raise RuntimeError(
         f"This loss comes from a pass of {_SWEEP_EVERY} or more optimizer steps ago. Its penalty was "
         "dropped, as its layers had run again. Put passes that get no loss under torch.no_grad()."

@@ -1,13 +1,14 @@
 """Reentrant checkpointing builds no graph until backward, so the penalty's gradient is added there."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ebr_kernels import Backend, signed_sums
-from ebr_lightning._core.private import after_backward
+from ebr_lightning._core.private import after_backward, nodes_made, nodes_made_before_running_node
 from ebr_lightning.tracing import Kind, Site, Tap, Watcher
 from ebr_lightning.tracing.masks import rows_of
 
@@ -19,21 +20,28 @@ class Deferred(NamedTuple):
     """How the same activation is recognised when it is recomputed."""
     site: Site
     mask: Tensor | None
-    backend: Backend
+    debts: "Debts"
+    time: int
+    """`nodes_made` when it ran. Its checkpoint's node is older, and any later checkpoint's is not."""
     listeners: list
     """See `recorder.on_gradient`."""
+
+    def forget(self, refuse: Callable[[], object]) -> None:
+        """`refuse` runs if backward ever recomputes this call, or an earlier one in the same place."""
+        self.debts.forgotten[self.place] = self.time, refuse
 
     def sums(self, z: Tensor) -> Tensor:
         assert not isinstance(self.site.axes, str)
         z, neuron_dim, rows = rows_of(z, self.site.axes, self.mask)
-        return signed_sums(z, neuron_dim, self.site.kind.squash, rows, self.backend)
+        return signed_sums(z, neuron_dim, self.site.kind.squash, rows, self.debts.backend)
 
 
 class Debts:
     """Carries the gradient of a layer's sums to the layer when it is recomputed."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
+        self.forgotten: dict[tuple, tuple[int, Callable[[], object]]] = {}
         self._owed: dict[tuple, deque[tuple[Deferred, Tensor, str]]] = {}
         self._places: dict[Tap, set[tuple]] = {}
 
@@ -41,7 +49,7 @@ class Debts:
         """Call for every activation in a checkpoint, penalized or not."""
         place = _place(watcher)
         self._places.setdefault(site.host, set()).add(place)
-        return Deferred(place, site, mask, self._backend, [])
+        return Deferred(place, site, mask, self, nodes_made(), [])
 
     def track(self, call: Deferred, sums: Tensor, layer: str) -> Tensor:
         """Makes `sums` differentiable. Backward reaches the penalty before it recomputes any block."""
@@ -60,8 +68,12 @@ class Debts:
         # A checkpointed segment may start at an activation module, with its source left outside.
         places = self._places.get(watcher.host, ())
         is_unique = len(places) == 1 and watcher.host.is_activation
-        owed = self._owed.get(next(iter(places)) if is_unique else _place(watcher))
-        if not owed:
+        place = next(iter(places)) if is_unique else _place(watcher)
+        if place in self.forgotten:
+            time, refuse = self.forgotten[place]
+            if nodes_made_before_running_node() < time:
+                refuse()
+        if not (owed := self._owed.get(place)):
             return None
         (call, gradient, _), leaf = owed.popleft(), z.detach().requires_grad_()
         (extra,) = torch.autograd.grad(call.sums(leaf), leaf, gradient)

@@ -317,3 +317,23 @@ def test_a_loss_on_a_pass_that_was_forgotten_is_refused(is_compiled):
         warm_up_the_critic(agent, 16, 1)
         with pytest.raises(RuntimeError, match="optimizer steps ago"):
             action.sum().backward()
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_only_the_forgotten_pass_of_a_reentrant_checkpoint_is_refused(is_forgotten):
+    agent, expected, x = Agent(), Agent(), torch.randn(16, 6, requires_grad=True)
+    with LoopRegularizer(agent, agent.optimizers, **SETTINGS):
+        actions = []
+        for _ in range(2):
+            actions.append(checkpoint(agent.actor, x + len(actions), use_reentrant=True))
+            for _ in range(8):
+                agent.optimizers[0].zero_grad()
+                agent.critic(torch.randn(16, agent.critic[0].in_features)).sum().backward()
+                agent.optimizers[0].step()
+        if is_forgotten:
+            with pytest.raises(RuntimeError, match="optimizer steps ago"):
+                actions[0].sum().backward()
+            return
+        actions[1].sum().backward()
+    (expected.actor(x + 1).sum() + by_hand(expected.actor[0](x + 1))).backward()
+    torch.testing.assert_close(agent.actor[0].weight.grad, expected.actor[0].weight.grad)
