@@ -44,7 +44,7 @@ def find_sites(
     # A type or a function says which layers are meant, but not that the user will give up what they hold.
     names = [] if layers is None else [each for each in as_selectors(layers) if isinstance(each, str)]
     named = {tap for name in names for tap in matching(name, tracer.taps, "layers")}
-    unnamed = [module for module, each in sites.items() if named.isdisjoint((each.source, each.site.host))]
+    unnamed = [module for module, each in sites.items() if named.isdisjoint(each.taps)]
     trainable = [layer for layer in ran if _is_trained(layer.weight)]
     learned = trainable if predicts(outputs, targets) else trainable[: count_learned(trainable, noted)]
     if kept := [sites.pop(module).name for module in unnamed if module in learned]:

@@ -15,7 +15,7 @@ from ebr_lightning.options import Options
 from ebr_lightning.regularizer.choice import Choice, Chooser
 from ebr_lightning.regularizer.ranks import AllReduce, RankSum
 from ebr_lightning.regularizer.recorder import Recorder
-from ebr_lightning.regularizer.table import UNREACHED, UNSELECTED, Layer, Table
+from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Table
 from ebr_lightning.regularizer.weighting import Weighting
 from ebr_lightning.tracing import Call, Tap, Tracer
 from ebr_lightning.tracing.dataflow import OUTPUT
@@ -151,10 +151,10 @@ class Engine:
             )
         if not self._has_warned:
             self._has_warned = True
+            is_frozen = any(row.skipped == FROZEN for row in self.table.rows.values())
+            advice = " With LoRA, add the frozen feed-forward layers to its target modules." * is_frozen
             warnings.warn(
-                "This step penalized no layer, for the reasons below. With LoRA, add the feed-forward layers "
-                f"to its target modules.\n{self.table}",
-                stacklevel=3,
+                f"This step penalized no layer, for the reasons below.{advice}\n{self.table}", stacklevel=3
             )
 
     def end_step(self) -> None:

@@ -68,7 +68,7 @@ class Inputs:
                 z, dim, _ = rows_of(tensors[at], axes, None)
                 tensors[at], mask = z, mask_of(verdict, calls[position])
                 if mask is not None:
-                    key = id(mask), z.device, *z.shape[:dim], *z.shape[dim + 1 :]
+                    key = mask, z.device, *z.shape[:dim], *z.shape[dim + 1 :]
                     if key not in fitted:
                         fitted[key] = row_mask(mask, z, dim)
                     masks[at] = fitted[key]

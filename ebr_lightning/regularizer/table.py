@@ -89,7 +89,7 @@ class Table:
             raise verdict.changed_width(known.width)
         settings: Settings = self._options
         for taps, changes in self._overrides:
-            if verdict.source in taps or host in taps:
+            if not taps.isdisjoint(verdict.taps):
                 settings = settings.overridden(changes)
         rule = settings.rule(kind.radial)
         layer = Layer(verdict.name, kind.name, width, rule, settings.strength is None, kind.bounded)

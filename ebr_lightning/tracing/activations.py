@@ -56,10 +56,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
 _BOUNDED = ("tanh", "sigmoid", "softsign", "hardtanh", "hardsigmoid")
 
 # Nonlinear functions that are no known activation. A layer that ends in one is left out by name.
-UNKNOWN = {
-    *("sin", "cos", "exp", "erf", "atan", "arctan", "asinh", "sinc", "sinh", "abs", "sign", "sgn", "round"),
-    *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin", "heaviside"),
-    *("gt", "ge", "lt", "le", "greater", "less", "pow", "square", "glu", "logaddexp", "bernoulli"),
+STEPS = {"sign", "sgn", "round", "floor", "ceil", "heaviside", "gt", "ge", "lt", "le", "greater", "less"}
+UNKNOWN = STEPS | {
+    *("sin", "cos", "tan", "asin", "acos", "atan", "arctan", "sinh", "cosh", "asinh", "sinc", "erf", "erfc"),
+    *("exp", "expm1", "exp2", "log", "log1p", "logaddexp", "pow", "square", "sqrt", "abs", "bernoulli"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin", "topk", "glu"),
     *("threshold", "hardshrink", "softshrink", "tanhshrink", "log_sigmoid", "ndtr"),
 }
 

@@ -23,6 +23,9 @@ CHOSEN = "its input was sorted or picked by value, so a column is no one neuron"
 PACKED = "its experts share one weight, and their rows cannot be told apart"
 GENERATED = "its weights are computed from the batch"
 UNTRACED = "its neuron axis was lost in code that cannot be watched"
+IN_FUNCTION = "it runs inside an autograd function: see register_activation"
+IN_TRANSFORM = "it runs inside a torch.func transform"
+NO_ROWS = "its input is not a dense batch of floats"
 
 
 class Applied(NamedTuple):
@@ -149,9 +152,8 @@ def contracted(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) 
     if position is None:
         return axes
     if call.name == "einsum":
-        inputs, result = _subscripts(call.args[0])
-        own = inputs[position].rpartition(".")[2] if position < len(inputs) else ""
-        letters = {own[dim] if -dim <= len(own) else "?" for dim in axes}
+        own, result = _letters_of(call, x)
+        letters = {own[dim] if -dim <= len(own.rpartition(".")[2]) else "?" for dim in axes}
         return _lettered(letters, result, output) if letters <= set(result) else SCORES
     return SCORES if (-2 if position else -1) in axes or -min(axes) > output.ndim else axes
 
@@ -162,8 +164,7 @@ def of_product(call: Applied, weight: Tensor, output: Tensor) -> Axes:
     if "conv" in name:
         return (1 - weight.ndim,)
     if name == "einsum":
-        inputs, result = _subscripts(call.args[0])
-        own = next((letters for letters, each in zip(inputs, factors, strict=False) if each is weight), "")
+        own, result = _letters_of(call, weight)
         return _lettered(set(own), result, output)
     if name in ("matmul", "mm", "bmm", "addmm", "baddbmm"):
         members = [dim for dim in range(-weight.ndim, -2) if weight.shape[dim] > 1 and weight.stride(dim)]
@@ -172,6 +173,14 @@ def of_product(call: Applied, weight: Tensor, output: Tensor) -> Axes:
     if name == "tensordot" and weight is not factors[-1]:
         return MIXED
     return LAST if weight.ndim <= 2 or name == "bilinear" else PACKED
+
+
+def takes_columns(call: Applied, weight: Tensor) -> bool:
+    """Whether a product's neurons are the columns of `weight`, and not its rows as in `F.linear`."""
+    if call.name == "einsum":
+        own, result = _letters_of(call, weight)
+        return own[-1:] in result
+    return call.name not in ("linear", "conv1d", "conv2d", "conv3d") and weight is not call.operands[0]
 
 
 def of_module(module: nn.Module, output: Tensor, before: Axes) -> Axes:
@@ -201,11 +210,13 @@ def _is_whole(index: object) -> bool:
     return isinstance(index, slice) and index.start is index.stop is index.step is None
 
 
-def _subscripts(equation: object) -> tuple[list[str], str]:
-    """The letters of each operand of an einsum, and of its result."""
-    inputs, arrow, result = (equation if isinstance(equation, str) else "").replace(" ", "").partition("->")
+def _letters_of(einsum: Applied, operand: Tensor) -> tuple[str, str]:
+    """The operand's subscripts, and the result's."""
+    equation = einsum.args[0] if isinstance(einsum.args[0], str) else ""
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    own = [text for text, each in zip(inputs.split(","), einsum.operands, strict=False) if each is operand]
     once = sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
-    return inputs.split(","), result if arrow else "..." * ("." in inputs) + "".join(once)
+    return own[0] if own else "", result if arrow else "..." * ("." in inputs) + "".join(once)
 
 
 def _lettered(letters: set[str], result: str, output: Tensor) -> Axes:

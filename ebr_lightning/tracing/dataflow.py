@@ -11,7 +11,7 @@ OUTPUT = "it is an output"
 FEEDS_FROZEN = "it is an output that feeds only a separate, frozen network"
 GATE = "it is a gate or a scale: name it exactly in `layers` to include it"
 
-_ANY_NETWORK = 1
+_ANY_NETWORK, _AS_SCALE = 1, 2
 
 
 class Upstream:
@@ -106,7 +106,7 @@ class Downstream:
         self._direct = direct = [0] * len(entries)
         """The networks that it reaches as features."""
         self._gated = gated = [0] * len(entries)
-        """The networks that it reaches only as a factor on other values."""
+        """The networks that it reaches only as a factor on other values, or `_AS_SCALE`."""
         pooled = {parents[0] for step, parents in entries if step is Op.POOL and parents}
         self.is_bare = [False] * len(entries)
         """Whether it reaches weights with no known activation, reduction or gate between."""
@@ -118,7 +118,7 @@ class Downstream:
             # (h * w).sum(-1) is a product with weights, spelled in two steps.
             is_readout = at in pooled and any(isinstance(entries[each][0], Site) for each in parents)
             if isinstance(step, Weights) and (step.role is not Op.AFFINE or is_readout):
-                to_weights, to_gates, is_seen = to_weights | to_gates, 0, True
+                to_weights, to_gates, is_seen = (to_weights | to_gates) & ~_AS_SCALE, 0, True
                 is_bare = step.owner not in ignored
                 if step.owner is not None and step.owner not in ignored:
                     to_weights |= _ANY_NETWORK if step.is_trainable else self._network(step.owner)
@@ -130,12 +130,14 @@ class Downstream:
                 is_seen = False
             elif step in (Op.POOL, Op.SOFTMAX):
                 is_bare = False
+            elif step is Op.SCALE:
+                to_weights, to_gates = 0, _AS_SCALE if to_weights or to_gates else 0
             for parent in parents:
-                # Squeeze-excite scales the tensor that it pooled. That shows a gate even on a single pixel.
-                is_gate = step is Op.GATE or (
-                    step is Op.MULTIPLY
-                    and any(upstream.pools_of[other] & upstream.ancestors[parent] for other in parents)
-                )
+                is_gate = step in (Op.GATE, Op.SCALE)
+                if step is Op.MULTIPLY and len(parents) > 1:
+                    # Squeeze-excite scales the tensor that it pooled. That shows a gate even on one pixel.
+                    is_gate = any(upstream.pools_of[other] & upstream.ancestors[parent] for other in parents)
+                    is_gate |= entries[parent][0] is Op.COPIED
                 direct[parent] |= 0 if is_gate else to_weights
                 gated[parent] |= to_gates | to_weights if is_gate else to_gates
                 self.is_bare[parent] |= is_bare and not is_gate
@@ -143,11 +145,11 @@ class Downstream:
 
     def role(self, at: int, site: Site, source: Tap) -> str | None:
         """Why the activation at this entry is not hidden, or None."""
-        reached = self._direct[at] | (0 if site.kind.may_gate else self._gated[at])
+        reached = self._direct[at] | (0 if site.kind.may_gate else self._gated[at] & ~_AS_SCALE)
         if reached & (_ANY_NETWORK | self._network(source)):
             return None
         return FEEDS_FROZEN if reached else GATE if self._gated[at] else OUTPUT
 
     def _network(self, tap: Tap) -> int:
         name = next(iter(tap.name.split(".")[self._shared_depth : -1]), "")
-        return self._networks.setdefault(name, 1 << len(self._networks))
+        return self._networks.setdefault(name, _AS_SCALE << len(self._networks))

@@ -17,7 +17,7 @@ from ebr_lightning._core.masks import row_mask
 from ebr_lightning.tracing.axes import MIXED, NO_WEIGHTS, UNTRACED, Axes
 from ebr_lightning.tracing.gauges import add_gauge
 from ebr_lightning.tracing.listener import Form
-from ebr_lightning.tracing.masks import takes_mask
+from ebr_lightning.tracing.masks import as_taken
 from ebr_lightning.tracing.plan import Planner
 from ebr_lightning.tracing.program import Entered, Reader, Replay, mark_entry, mark_exit, mark_gauge, nodes_of
 from ebr_lightning.tracing.tape import Op, Site, Weights
@@ -87,7 +87,9 @@ def add_exports(reader: Reader, replay: Replay, taps: dict[int, Tap]) -> dict[tu
                 tensor = graph.call_function(_copy, (node, z.ndim == 4 and site.axes == (-3,)))
             else:
                 token, mask, *_ = Entered(*holder.args)
-                mask = mask if takes_mask(taps[id(reader.values[token])], site) else None
+                if mask is not None:
+                    tap, shape = taps[id(reader.values[token])], reader.values[mask].shape
+                    mask = getattr(as_taken(fx.Proxy(mask), shape, tap, site, z.shape), "node", None)
                 activation = tuple(site.kind.fused or ()) if _shares_evidence(site, z) else None
                 tensor = graph.call_function(
                     _sums, (node, mask, site.axes[0], (*site.kind.squash,), activation)

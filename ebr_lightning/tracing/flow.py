@@ -21,6 +21,8 @@ from ebr_lightning.tracing.axes import (
     Axes,
     has_strides,
     of_product,
+    takes_columns,
+    width,
 )
 from ebr_lightning.tracing.operations import Operation, operation_of, tensors_in
 from ebr_lightning.tracing.tape import Flow, Op, Step, Tag, Tape, Unknown, Weights
@@ -46,7 +48,7 @@ def follow(
     if is_lazy(outputs[0]):  # a lazy module is making its weights
         return
     if name in names.NOISES:
-        tape.tag(outputs[0], Op.NOISE)
+        tape.tag(outputs[0], noise_tag(name, args, kwargs))
         return
     operands = tensors_in((*args, *kwargs.values()))
     if operation.is_reversed:
@@ -77,6 +79,14 @@ def follow(
         tape.tag(base, Flow(tape.add(Op.SCATTER, parents), getattr(tape.tag_of(base), "axes", MIXED), None))
 
 
+def noise_tag(name: str, args: tuple, kwargs: dict[str, Any]) -> Op:
+    """Noise around 0 is a deviation, and its factor a scale. Other noise is a factor itself, like dropout."""
+    mean_or_low = kwargs.get("mean", next((each for each in args if isinstance(each, int | float)), 0))
+    if name in ("normal", "uniform") and isinstance(mean_or_low, int | float):
+        return Op.NOISE if (mean_or_low == 0 if name == "normal" else mean_or_low < 0) else Op.PLAIN
+    return Op.NOISE
+
+
 class _Application:
     """One call of an operation, with its operands sorted by their tags."""
 
@@ -86,7 +96,7 @@ class _Application:
         self.tape, self.host, self.operation, self.call, self.name = tape, host, operation, call, call.name
         self.flows = [(x, tag) for x, tag in tagged if type(tag) is Flow]
         self.weights = [(x, tag) for x, tag in tagged if type(tag) is Weights]
-        self.noises = len(tagged) - len(self.flows) - len(self.weights)
+        self.noises = sum(tag is Op.NOISE for _, tag in tagged)
 
     def tag(self, outputs: list[Tensor]) -> None:
         # Inside an autograd function all is detached, and its output still depends on its input.
@@ -101,9 +111,9 @@ class _Application:
                 tag = self.tape.constant()
             elif self.flows or self._picks_rows():
                 tag = self._without_weights(output)
-            # Noise with a number added, as in Gaussian dropout, is no longer a deviation that gets scaled.
-            elif self.noises == len(self.call.operands) and self.name not in ("add", "sub"):
-                tag = Op.NOISE
+            elif self.noises:  # It stays a deviation until it is moved off 0, or turned into a mask.
+                is_moved = self.name in ("add", "sub", "exp") or not output.is_floating_point()
+                tag = Op.PLAIN if is_moved else Op.NOISE
             else:
                 continue
             self.tape.tag(output, tag)
@@ -117,7 +127,7 @@ class _Application:
         return output.ndim >= 2 and (self._role() is not Op.AFFINE or output.shape != self._main()[0].shape)
 
     def _derived_weights(self, output: Tensor, is_cut: bool, position: int | None) -> Weights:
-        weight, (role, owner, slot, _) = self._main()
+        weight, (role, owner, slot, _, is_transposed) = self._main()
         if self.name in ("getitem", "index_select") and len(self.call.operands) > 1:
             role = Op.ROUTE  # an expert's weights, picked by a tensor
         elif self.name in ("getitem", "select", "narrow"):
@@ -126,7 +136,8 @@ class _Application:
             role = Op.COPIED if _matrices_in(weight) == 1 else Op.ROUTE  # copies are no ensemble's members
         elif position is not None:
             slot += (str(position),)
-        return Weights(role, owner, slot, not is_cut and any(tag.is_trainable for _, tag in self.weights))
+        is_trainable = not is_cut and any(tag.is_trainable for _, tag in self.weights)
+        return Weights(role, owner, slot, is_trainable, is_transposed != (self.name in names.TRANSPOSES))
 
     def _main(self) -> tuple[Tensor, Weights]:
         """The weight matrix, and not the bias."""
@@ -146,7 +157,10 @@ class _Application:
         else:
             role, (weight, tag) = self._role(), self._main()
             is_trainable = any(each.is_trainable for _, each in self.weights)
-            step = Weights(role, tag.owner, tag.slot if role is Op.PRODUCT else tag.slot[:1], is_trainable)
+            step = Weights(role, tag.owner, tag.slot[:1], is_trainable)
+            if role is Op.PRODUCT:
+                is_transposed = tag.is_transposed != takes_columns(self.call, weight)
+                step = step._replace(slot=tag.slot, is_transposed=is_transposed)
             axes = self._axes_of(role, weight, output) if tag.role is not Op.ROUTE else PACKED
             axes = axes[-1:] if tag.role is Op.COPIED and not isinstance(axes, str) else axes
         parents = self._parents(output) if step.role is Op.AFFINE else [flow.index for _, flow in self.flows]
@@ -168,8 +182,12 @@ class _Application:
     def _without_weights(self, output: Tensor) -> Flow:
         axes, parents = self._axes(output), tuple(self._parents(output))
         is_square = self.name == "mul" and len(self.flows) == 2 and self.flows[0][0] is self.flows[1][0]
-        is_larger = self.name in ("max", "min") and len(self.call.operands) > 1
-        if (self.name in UNKNOWN or is_square or is_larger) and not isinstance(axes, str):
+        has_neurons = not isinstance(axes, str)
+        # The larger of two tensors, or of a few neurons as in maxout, is a nonlinearity and no pooling.
+        is_larger = self.name in names.EXTREMES and (
+            len(self.call.operands) > 1 or (has_neurons and len(axes) < len(self.flows[0][1].axes))
+        )
+        if (self.name in UNKNOWN or is_square or is_larger) and (has_neurons or self.name == "topk"):
             parents = (self.tape.add(Unknown("square" if is_square else self.name, self.host), parents),)
         source = self.flows[0][1].source if len(self.flows) == 1 else None
         return Flow(self.tape.add(Op.PLAIN if is_larger else self._step(output), parents), axes, source)
@@ -183,18 +201,27 @@ class _Application:
         return Op.JOIN if joins_rows else self.operation.step
 
     def _parents(self, output: Tensor) -> list[int]:
-        """The entries read, with a `GATE` after each that scales more values than it has, or noise."""
-        parents = []
-        for x, flow in self.flows:
-            is_gate = False
-            if self.name == "mul" and len(self.call.operands) == 2 and has_strides(x):
-                is_gate = x.numel() < output.numel() or 0 in x.stride() or self.noises > 0
-            elif self.noises and (self.name in names.CONTRACTIONS or self.name == "addcmul"):
-                is_gate = self.name != "addcmul" or x is not self.call.operands[0]
-            elif self.name in names.CONTRACTIONS and len(self.flows) > 1:
-                is_gate = isinstance(self.operation.axes_after(self.call, x, flow.axes, output), str)
-            parents.append(self.tape.add(Op.GATE, (flow.index,)) if is_gate else flow.index)
-        return parents
+        """The entries read, with a `GATE` or a `SCALE` after each that is used as one."""
+        uses = [(self._use_of(x, flow, output), flow.index) for x, flow in self.flows]
+        return [index if use is None else self.tape.add(use, (index,)) for use, index in uses]
+
+    def _use_of(self, x: Tensor, flow: Flow, output: Tensor) -> Op | None:
+        operands = self.call.operands
+        if self.name in names.CONTRACTIONS:
+            is_summed = isinstance(self.operation.axes_after(self.call, x, flow.axes, output), str)
+            return Op.GATE if self.noises or (is_summed and len(self.flows) > 1) else None
+        factors = operands[names.FIRST_FACTOR.get(self.name, len(operands)) :]
+        if len(operands) < 2 or not any(each is x for each in factors) or not has_strides(x):
+            return None
+        if self.noises:
+            return Op.SCALE
+        if x.numel() >= output.numel() and 0 not in x.stride():
+            return None
+        for other, (_, axes, _) in self.flows:
+            if other is not x and other.shape == output.shape and not isinstance(axes, str):
+                spanned = [axis for axis in axes if -axis <= x.ndim and x.stride(axis)]
+                return Op.SCALE if width(x.shape, spanned) == 1 < width(other.shape, axes) else Op.GATE
+        return Op.GATE
 
     def _axes(self, output: Tensor) -> Axes:
         """Those of an operand whose neurons are still the output's, or else why none are."""

@@ -1,12 +1,11 @@
 """Which mask applies to a layer, and what becomes of a layer that it does not fit."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Size, Tensor, nn
 
 from ebr_lightning._core.masks import mask_fits, row_mask
-from ebr_lightning.tracing.axes import width
 from ebr_lightning.tracing.plan import Verdict
 from ebr_lightning.tracing.tape import Call, Site
 from ebr_lightning.tracing.taps import TAKES_IMAGES, Tap
@@ -14,6 +13,8 @@ from ebr_lightning.tracing.taps import TAKES_IMAGES, Tap
 ROUTED = "its rows were picked by index, so the mask cannot be matched to them"
 UNMATCHED = "the mask fits neither its rows nor its samples"
 UNMASKED = "all rows count, as the attention_mask does not fit them"
+
+Mask = TypeVar("Mask", bound=Any)
 
 _NO_LABEL = -100  # what PyTorch's losses ignore, and so what targets are padded with
 
@@ -41,25 +42,36 @@ def mask_in_call(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Tensor | None
     return tap.tracer.mask if kwargs.get("encoder_hidden_states") is None else tap.tracer.decoder_mask
 
 
-def takes_mask(tap: Tap, site: Site) -> bool:
-    """The default mask is about tokens, and an image's height may match it only by chance."""
-    return not tap.tracer.follows_calls or isinstance(site.axes, str) or site.axes[-1] >= -2
+def as_taken(mask: Mask | None, mask_shape: Sequence[int], tap: Tap, site: Site, shape: Size) -> Mask | None:
+    """The mask for all layers, as a layer of this shape takes it. `mask` may be a node of a graph."""
+    if mask is None or not tap.tracer.follows_calls or isinstance(site.axes, str):
+        return mask
+    if site.axes[-1] < -2:  # The default mask is about tokens, and an image's height matches it by chance.
+        return None
+    samples, tokens = mask_shape
+    if shape[0] != tokens or _rows(shape, site.axes)[:2] != [tokens, samples]:
+        return mask
+    # The rows may be sequence-first. With as many tokens as samples, only the module or earlier batches tell.
+    known = site.host.sequence_first_widths
+    if samples != tokens or any(_takes_sequence_first(module) for _, module in site.host.lineage[-2:]):
+        known.add(site.width)
+    return mask.t() if site.width in known else mask
 
 
-def mask_for(source: Tap | None, site: Site) -> Tensor | None:
+def mask_for(source: Tap | None, site: Site, shape: Size) -> Tensor | None:
     """The mask of a layer that is running now."""
-    host = site.host
-    if not host.tracer.masks_differ:
-        return host.tracer.mask if takes_mask(host, site) else None
-    return host.own_mask if source is None or source.own_mask is None else source.own_mask
+    return _mask((site.host, source or site.host), site, shape, site.host.tracer.mask)
 
 
 def mask_of(verdict: Verdict, call: Call) -> Tensor | None:
     """The mask of a layer that has run. Only the plan knows whose it is, where several layers meet."""
-    site = verdict.site
+    return _mask((verdict.site.host, *verdict.sources), verdict.site, call.shape, call.mask)
+
+
+def _mask(taps: Sequence[Tap], site: Site, shape: Size, common: Tensor | None) -> Tensor | None:
     if site.host.tracer.masks_differ:
-        return mask_for(verdict.source, site)
-    return call.mask if takes_mask(site.host, site) else None
+        return next((tap.own_mask for tap in reversed(taps) if tap.own_mask is not None), None)
+    return None if common is None else as_taken(common, common.shape, site.host, site, shape)
 
 
 def rows_of(z: Tensor, axes: tuple[int, ...], mask: Tensor | None) -> tuple[Tensor, int, Tensor | None]:
@@ -83,8 +95,8 @@ def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
         if mask is None or verdict.is_routed or isinstance(axes, str):
             obstacles.append(None if mask is None else ROUTED)
             continue
-        rows = [size for dim, size in enumerate(shape, -len(shape)) if dim not in axes]
-        fits = mask_fits(mask.shape, [*rows, width(shape, axes)], -1)
+        rows = _rows(shape, axes)
+        fits = mask_fits(mask.shape, rows)
         any_fits |= fits
         is_default = verdict.site.host.tracer.follows_calls
         if not (fits or is_default):
@@ -101,6 +113,15 @@ def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
     if error is not None and not any_fits:
         raise error
     return obstacles
+
+
+def _rows(shape: Size, axes: Sequence[int]) -> list[int]:
+    return [size for dim, size in enumerate(shape, -len(shape)) if dim not in axes]
+
+
+def _takes_sequence_first(module: nn.Module) -> bool:
+    is_stock = isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
+    return is_stock and not getattr(module.self_attn, "batch_first", True)
 
 
 def _find(batch: Any, key: str) -> Tensor | None:

@@ -22,24 +22,26 @@ _ALIASES = {
     **{"iadd": "add", "radd": "add", "isub": "sub", "rsub": "sub", "imul": "mul", "rmul": "mul"},
     **dict.fromkeys(["truediv", "itruediv", "rtruediv", "rdiv", "idiv", "true_divide"], "div"),
     **{"multiply": "mul", "ipow": "pow", "expit": "sigmoid", "get_data_attr": "data", "rmatmul": "matmul"},
-    **{"concat": "cat", "concatenate": "cat", "rrelu_with_noise": "rrelu"},
+    **{"concat": "cat", "concatenate": "cat", "vstack": "cat", "rrelu_with_noise": "rrelu"},
 }
 _BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _IN_PLACE_OPERATORS = _names("iadd isub imul itruediv idiv ipow setitem")
 _QUERIES = _names("shape size ndim dim dtype device requires_grad numel stride len item grad_fn")
 
-NOISES = _names("randn randn_like normal standard_normal")
+NOISES = _names("randn randn_like normal standard_normal uniform cauchy")
 CONSTANTS = _names(
-    "empty_like zeros_like ones_like full_like rand_like new_empty new_zeros new_ones new_full grad"
+    "empty_like zeros_like ones_like full_like rand_like new new_empty new_zeros new_ones new_full grad"
 )
+TRANSPOSES = _names("t T mT H mH adjoint transpose swapaxes swapdims permute movedim moveaxis")
+EXTREMES = _names("max min amax amin")
 COPIES = _names("repeat tile repeat_interleave contiguous clone")
 DETACHES = _names("detach data tensor new_tensor")
-REDUCTIONS = _names(
-    "sum nansum mean nanmean amax amin max min prod logsumexp std var median norm vector_norm"
-)
+REDUCTIONS = EXTREMES | _names("sum nansum mean nanmean prod logsumexp std var median norm vector_norm")
 PICKS = _names("index_select gather take_along_dim masked_select take sort topk kthvalue")
 SCATTERS = _names("setitem index_add index_put index_copy scatter scatter_add scatter_reduce masked_scatter")
 CONTRACTIONS = _names("matmul mm bmm addmm baddbmm einsum")
+FIRST_FACTOR = {"mul": 0, "div": 0, "addcmul": 1, "addcdiv": 1, "lerp": 2}
+"""From this position on, the operands of these functions scale other values."""
 WEIGHTED = _names("linear conv1d conv2d conv3d")
 """These apply weights even if those are computed from the batch."""
 READ_FIRST = _names("to type_as expand_as view_as reshape_as getitem") | PICKS
@@ -51,10 +53,10 @@ ELEMENTWISE = SCATTERS | _names(
 """With weights, these act elementwise. Any other function of a weight matrix is taken for a product."""
 
 _MOVES: list[tuple[frozenset[str], Move]] = [
-    (_names("t T mT H mH transpose swapaxes swapdims permute movedim moveaxis"), axes.viewed),
-    (_names("squeeze unsqueeze select unbind"), axes.viewed),
+    (TRANSPOSES | _names("squeeze unsqueeze select unbind as_strided"), axes.viewed),
     (_names("view view_as reshape reshape_as flatten unflatten ravel"), axes.reshaped),
     (_names("pixel_shuffle pixel_unshuffle unfold fold diagonal rot90 diag_embed outer"), axes.shuffled),
+    (_names("dstack t_copy transpose_copy permute_copy"), axes.shuffled),
     (_names("getitem"), axes.indexed),
     (_names("stack"), axes.stacked),
     (
@@ -65,10 +67,14 @@ _MOVES: list[tuple[frozenset[str], Move]] = [
     (REDUCTIONS, axes.reduced),
     (CONTRACTIONS, axes.contracted),
 ]
-_NEEDS_A_CLOSER_LOOK = frozenset(
-    {"getitem", "cat", "stack", "max", "min", "broadcast_tensors"}.union(
-        NOISES, CONSTANTS, DETACHES, PICKS, SCATTERS, WEIGHTED, UNKNOWN
-    )
+_STEPS = {
+    **dict.fromkeys(REDUCTIONS, Op.POOL),
+    **dict.fromkeys(SCATTERS, Op.SCATTER),
+    **dict.fromkeys(["repeat", "tile", "repeat_interleave"], Op.COPIED),
+    **{"mul": Op.MULTIPLY, "stack": Op.JOIN, "sample_dirichlet": Op.SCALE},
+}
+_NEEDS_A_CLOSER_LOOK = _names("getitem cat stack broadcast_tensors").union(
+    NOISES, CONSTANTS, DETACHES, EXTREMES, PICKS, SCATTERS, WEIGHTED, UNKNOWN
 )
 
 
@@ -104,10 +110,11 @@ def operation_of(function: Callable[..., Any] | str) -> Operation:
     bare = spelled.strip("_").removeprefix("special_").removeprefix("linalg_")
     name = _ALIASES.get(bare, bare)
     in_place = bare in _IN_PLACE_OPERATORS or (spelled.endswith("_") and not spelled.endswith("__"))
+    move = next((move for names, move in _MOVES if name in names), axes.broadcast)
     return Operation(
         name,
-        step=_step(name),
-        move=next((move for names, move in _MOVES if name in names), axes.broadcast),
+        step=Op.POOL if "pool" in name else Op.SOFTMAX if "softmax" in name else _STEPS.get(name, Op.PLAIN),
+        move=axes.shuffled if in_place and name in TRANSPOSES else move,  # the old strides are gone
         is_ordinary=not in_place and name not in _NEEDS_A_CLOSER_LOOK,
         in_place=in_place,
         is_activation=name in OPTIONS or name == "topk",
@@ -115,14 +122,6 @@ def operation_of(function: Callable[..., Any] | str) -> Operation:
         is_reversed=bare == "rmatmul",
         runs_modules=function in _BACKWARD_FUNCTIONS or isinstance(function, HigherOrderOperator),
     )
-
-
-def _step(name: str) -> Op:
-    if name in REDUCTIONS or "pool" in name:
-        return Op.POOL
-    if name in SCATTERS:
-        return Op.SCATTER
-    return Op.SOFTMAX if "softmax" in name else {"mul": Op.MULTIPLY, "stack": Op.JOIN}.get(name, Op.PLAIN)
 
 
 def tensors_in(values: Iterable[object]) -> list[Tensor]:

@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ebr_lightning.tracing.axes import NO_WEIGHTS, UNTRACED
+from ebr_lightning.tracing.activations import STEPS
+from ebr_lightning.tracing.axes import IN_TRANSFORM, NO_WEIGHTS, UNTRACED
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, GATE, OUTPUT, Downstream, Upstream
 from ebr_lightning.tracing.tape import Entry, Omission, Op, Site, Unknown, Weights
 from ebr_lightning.tracing.taps import Tap, why_unreachable
@@ -17,6 +18,7 @@ from ebr_lightning.tracing.taps import Tap, why_unreachable
 FOLLOWS_ACTIVATION = "its input comes from another nonlinearity, and not from weights"
 JOINED = "its rows come from different layers"
 UNWATCHED = "its activation runs where it cannot be watched"
+_UNKNOWN = "it ends in {}, which is no known activation: see register_activation"
 
 NOT_LAYERS = (OUTPUT, FEEDS_FROZEN, GATE, FOLLOWS_ACTIVATION, NO_WEIGHTS)
 """The reasons that follow from the rule. Any other says that a true layer cannot be measured."""
@@ -27,8 +29,8 @@ class Verdict(NamedTuple):
 
     name: str
     site: Site
-    source: Tap
-    """The module that names it: the last with weights before the activation."""
+    sources: tuple[Tap, ...]
+    """The last module with weights on each branch that feeds the activation, in the order that they ran."""
     reason: str | None
     """Why it is no layer, or None."""
     is_trainable: bool
@@ -39,8 +41,18 @@ class Verdict(NamedTuple):
     precedes_weights: bool
 
     @property
+    def source(self) -> Tap:
+        """The module that names it."""
+        return self.sources[-1]
+
+    @property
+    def taps(self) -> tuple[Tap, ...]:
+        """The modules by which users can pick it."""
+        return *self.sources, self.site.host
+
+    @property
     def is_selected(self) -> bool:
-        return self.source.selected or self.site.host.selected
+        return any(tap.selected for tap in self.taps)
 
     @property
     def label(self) -> str:
@@ -95,63 +107,47 @@ class Planner:
         entries = _with_orphans_adopted(entries)
         upstream = Upstream(entries)
         downstream = Downstream(entries, upstream, ignored)
-        last_weights = max(
-            (at for at, (step, _) in enumerate(entries) if isinstance(step, Weights)), default=0
-        )
+        weights = {at: step for at, (step, _) in enumerate(entries) if isinstance(step, Weights)}
+        sites = {at: (step, parents[0]) for at, (step, parents) in enumerate(entries) if type(step) is Site}
+        activated = {origin for _, z in sites.values() for origin in upstream.origins[z]}
+        last_weights = max(weights, default=0)
+        inputs: dict[int | None, dict[int, int]] = {}  # numbers the tensors that each run of weights gave
         verdicts, unseen, missed = {}, {}, []
-        activated = {
-            each
-            for step, parents in entries
-            if isinstance(step, Site)
-            for each in upstream.origins[parents[0]]
-        }
-        inputs: dict[int, list[int]] = {}  # for each run of weights, the tensors from it that were activated
 
-        def name_after(origin: int | None, host: Tap, z: int) -> tuple[str, Tap]:
-            weights = None if origin is None else entries[origin][0]
-            source, slot = (
-                (weights.owner or host, weights.slot) if isinstance(weights, Weights) else (host, ())
-            )
-            earlier = [z] if origin is None else inputs.setdefault(origin, [])
-            if z not in earlier:
-                earlier.append(z)
-            return self._name(source, slot, earlier.index(z)), source
+        for at, (site, z) in sites.items():
+            origins, last = upstream.origins[z], upstream.nearest[z]
+            sources = tuple(weights[each].owner or site.host for each in origins[:-1])
+            namer = Weights(Op.PLAIN, None, (), False) if last is None else weights[last]
+            sources += (namer.owner or site.host,)
+            numbers = {} if last is None else inputs.setdefault(last, {})
+            name = self._name(sources[-1], namer, numbers.setdefault(z, len(numbers)))
+            reason = self._reason(site, sources, upstream, z, downstream.role(at, site, sources[-1]))
+            # Most uses of topk, such as routing and accuracy, are no candidates. Some only make a mask.
+            if site.kind.name != "topk" or reason not in (OUTPUT, FOLLOWS_ACTIVATION):
+                is_trainable = any(upstream.is_trainable[origin] for origin in origins)
+                flags = is_trainable, origins == (z,), upstream.is_routed[z], at < last_weights
+                verdicts[at] = Verdict(name, site, sources, reason, *flags)
+            elif origins and downstream.is_bare[z] and sources[-1].selected:
+                unseen[name] = _UNKNOWN.format("a mask from topk")
 
         for at, (step, parents) in enumerate(entries):
-            if isinstance(step, Site):
-                (parent,) = parents
-                origins = upstream.origins[parent]
-                name, source = name_after(upstream.nearest[parent], step.host, parent)
-                reason = self._reason(step, source, upstream, parent, downstream.role(at, step, source))
-                # Most uses of topk, such as routing and accuracy, are no candidates.
-                if step.kind.name != "topk" or reason not in (OUTPUT, FOLLOWS_ACTIVATION):
-                    is_trainable = any(upstream.is_trainable[origin] for origin in origins)
-                    flags = is_trainable, origins == (parent,), upstream.is_routed[parent], at < last_weights
-                    verdicts[at] = Verdict(name, step, source, reason, *flags)
-            elif isinstance(step, Omission):
+            if isinstance(step, Omission):
                 unseen[step.host.name or "(model)"] = step.reason
-            elif downstream.is_bare[at]:
-                for origin in upstream.origins[at]:
-                    weights, why = (
-                        entries[origin][0],
-                        _why_unseen(step, downstream.is_seen[origin], origin in activated),
-                    )
-                    assert isinstance(weights, Weights)
-                    if (
-                        why
-                        and weights.owner
-                        and weights.owner.selected
-                        and weights.owner not in ignored
-                        and not why_unreachable(weights.owner)
-                    ):
-                        unseen.setdefault(weights.owner.name or "(model)", why)
-                        if step is Op.MISSED and weights.is_trainable:
-                            missed.append(weights.owner)
-        sources = frozenset(step.owner for step, _ in entries if isinstance(step, Weights) and step.owner)
-        return Plan(verdicts, unseen, tuple(dict.fromkeys(missed)), sources, entries)
+            # A straight-through estimator detaches a step function's output, and passes its input on.
+            is_passed_by = isinstance(step, Unknown) and step.name in STEPS and downstream.is_bare[parents[0]]
+            for origin in upstream.origins[at] if downstream.is_bare[at] or is_passed_by else ():
+                why = _why_unseen(step, downstream.is_seen[origin], origin in activated)
+                owner = weights[origin].owner
+                if why and owner and owner.selected and owner not in ignored and not why_unreachable(owner):
+                    unseen.setdefault(owner.name or "(model)", why)
+                    if step is Op.MISSED and weights[origin].is_trainable:
+                        missed.append(owner)
+        ran = frozenset(each.owner for each in weights.values() if each.owner)
+        return Plan(verdicts, unseen, tuple(dict.fromkeys(missed)), ran, entries)
 
-    def _name(self, source: Tap, slot: tuple, ordinal: int) -> str:
-        key = source, slot, ordinal
+    def _name(self, source: Tap, weights: Weights, number: int) -> str:
+        slot = weights.slot
+        key = source, slot, weights.is_transposed, number
         if key not in self._names:
             name = source.name or "(model)"
             if len(slot) > 1:  # a part of a parameter, such as one expert's
@@ -161,24 +157,26 @@ class Planner:
         return self._names[key]
 
     def _reason(
-        self, site: Site, source: Tap, upstream: Upstream, parent: int, role: str | None
+        self, site: Site, sources: tuple[Tap, ...], upstream: Upstream, z: int, role: str | None
     ) -> str | None:
-        is_named = source.name in self._named or (site.host.is_activation and site.host.name in self._named)
-        if upstream.nearest[parent] is None and site.axes in (NO_WEIGHTS, UNTRACED):
+        is_named = any(tap.name in self._named for tap in sources + (site.host,) * site.host.is_activation)
+        if site.axes is IN_TRANSFORM:  # neither its weights nor the use of its output can be followed
+            return IN_TRANSFORM
+        if upstream.nearest[z] is None and site.axes in (NO_WEIGHTS, UNTRACED):
             return NO_WEIGHTS
         if role == OUTPUT and not is_named:
             return OUTPUT
-        if not upstream.origins[parent]:
+        if not upstream.origins[z]:
             return FOLLOWS_ACTIVATION
         if isinstance(site.axes, str):
             return site.axes
-        return JOINED if upstream.is_joined[parent] else None if is_named else role
+        return JOINED if upstream.is_joined[z] else None if is_named else role
 
 
 def _why_unseen(step: object, is_seen_elsewhere: bool, is_activated: bool) -> str | None:
     """For a step between weights and further weights: why it may be a nonlinearity that gave no `Site`."""
     if isinstance(step, Unknown) and not why_unreachable(step.host):
-        return f"it ends in {step.name}, which is no known activation: see register_activation"
+        return _UNKNOWN.format(step.name)
     # The derivative of an activation, which a physics loss holds, may be built from other activations.
     is_missed = step is Op.MISSED and not is_activated
     return UNWATCHED if is_missed or (step is Op.UNSEEN and not is_seen_elsewhere) else None

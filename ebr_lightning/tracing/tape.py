@@ -27,9 +27,10 @@ class Op(Enum):
     PRODUCT = auto()  # weights that mix features: a matrix product, a convolution, a lookup
     NORM = auto()  # a normalisation with weights
     AFFINE = auto()  # weights applied elementwise, such as a bias
-    COPIED = auto()  # of weights: one matrix, repeated along leading axes
+    COPIED = auto()  # repeated along an axis; of weights: one matrix, repeated along leading axes
     MULTIPLY = auto()
-    GATE = auto()  # its input is used as a factor for many values, or for noise
+    GATE = auto()  # its input is used as a factor for many values, as features may be too
+    SCALE = auto()  # its input sizes noise, or is one factor for all of a row's neurons, as no feature is
     POOL = auto()  # a reduction
     SOFTMAX = auto()
     DISCRETE = auto()  # the result is no float, so no gradient passes
@@ -52,6 +53,8 @@ class Weights(NamedTuple):
     slot: tuple
     """Tells apart one owner's weights: the parameter's name, then any indices into it."""
     is_trainable: bool
+    is_transposed: bool = False
+    """Tells apart the two ways in which a tied autoencoder applies one matrix."""
 
 
 class Site(NamedTuple):

@@ -87,6 +87,8 @@ class Tap(Patch):
         self.selected = True
         self.own_mask: Tensor | None = None
         """Its mask in this step, if the `mask` option has given a dict of them."""
+        self.sequence_first_widths: set[int] = set()
+        """The widths of those of its activations whose rows were seen to have tokens before samples."""
         self.mask_position = None if self.is_whole else _mask_position(type(module))
         """If it is a model of tokens, where it takes `attention_mask`. If of images, `TAKES_IMAGES`."""
         self.ran_without_grad = False

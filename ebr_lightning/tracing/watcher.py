@@ -21,16 +21,23 @@ from ebr_lightning._core.private import (
     tree_leaves,
 )
 from ebr_lightning.tracing.activations import Kind, kind_of_call
-from ebr_lightning.tracing.axes import CHOSEN, NO_WEIGHTS, UNTRACED, Axes, has_strides, of_module, width
-from ebr_lightning.tracing.flow import follow
+from ebr_lightning.tracing.axes import (
+    CHOSEN,
+    IN_FUNCTION,
+    IN_TRANSFORM,
+    NO_ROWS,
+    NO_WEIGHTS,
+    UNTRACED,
+    Axes,
+    has_strides,
+    of_module,
+    width,
+)
+from ebr_lightning.tracing.flow import follow, noise_tag
 from ebr_lightning.tracing.listener import Activate, Listener
 from ebr_lightning.tracing.operations import NOISES, Operation, tensors_in
 from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights, new_record
 from ebr_lightning.tracing.taps import Tap
-
-IN_FUNCTION = "it runs inside an autograd function: see register_activation"
-IN_TRANSFORM = "it runs inside a torch.func transform"
-NO_ROWS = "its input is not a dense batch of floats"
 
 _TOP_K = Kind("topk")
 
@@ -166,7 +173,7 @@ class Watcher:
             result = function(*args, **kwargs)
             # The noise of `Normal.rsample` is drawn without gradients, and is then scaled with them.
             if operation.name in NOISES and isinstance(result, Tensor):
-                self.tape.tag(result, Op.NOISE)
+                self.tape.tag(result, noise_tag(operation.name, args, kwargs))
             return result
         if self.is_muted or not operation.is_activation:
             result = function(*args, **kwargs)

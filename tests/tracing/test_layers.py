@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
-from torch.distributions import Normal
+from torch.distributions import Beta, Cauchy, Laplace, Normal
 
 from ebr_lightning import EvidenceRegularizer, center_hyperplanes, diagnose, register_activation
 from tests.tracing.harness import Model, check, linears
@@ -46,6 +46,41 @@ def top_two(m, h, note):
     z = note(m.a(h))
     values, where = z.topk(2, -1)
     return torch.zeros_like(z).scatter(-1, where, values.relu())
+
+
+def masked_by_top_two(m, h, note):
+    z = m.a(h)
+    return z * torch.zeros_like(z).scatter(-1, z.topk(2).indices, 1.0)
+
+
+def top_of_the_batch(m, h, note):
+    values, where = (z := m.a(h).flatten()).topk(40)
+    return torch.zeros_like(z).scatter(0, where, values).view_as(h)
+
+
+def straight_through(m, h, note):
+    z = m.a(h)
+    return z + (z.sign() - z).detach()
+
+
+def vmapped_members(m, h, note):
+    members = {"weight": m.stack, "bias": m.bias}
+    return torch.vmap(lambda own: torch.func.functional_call(m.a, own, h).relu())(members).mean(0)
+
+
+def left_out(run, word, name="a"):
+    """A case of `a`, `b` and `gate` in which one is left out, and none is a layer."""
+    return lambda: (model_of(run, "a", "b", gate=nn.Linear(5, 1)), {}, {name: word})
+
+
+def sampled(distribution, scale):
+    """The sample's value is dropped, as the reference draws another."""
+    return left_out(lambda m, h, note: distribution(m.a(h), scale(m.b(h))).rsample() * 0, "gate", "b")
+
+
+def noisy(noise):
+    """A layer under multiplicative noise that is too weak to show."""
+    return lambda: (model_of(lambda m, h, note: note(m.a(h)).tanh() * noise(h), "a"), {"a": 5}, {})
 
 
 def log_std(m, h, note):
@@ -161,6 +196,63 @@ CASES = {
         {},
         {"b": "gate"},
     ),
+    "a scale from ReLU": sampled(Normal, lambda z: z.relu() + 1e-3),
+    "a scale from ELU": sampled(Normal, lambda z: F.elu(z) + 1.001),
+    "a Laplace scale": sampled(Laplace, F.softplus),
+    "a Cauchy scale": sampled(Cauchy, F.softplus),
+    "a Beta policy": sampled(lambda _, shape: Beta(shape, shape), lambda z: F.softplus(z) + 1),
+    "Gaussian dropout": noisy(lambda h: torch.empty_like(h).normal_(1, 1e-9)),
+    "Gaussian dropout drawn without gradients": noisy(
+        torch.no_grad()(lambda h: torch.empty_like(h).normal_(1, 1e-9))
+    ),
+    "log-normal dropout": noisy(lambda h: (torch.randn_like(h) * 1e-9).exp()),
+    "a mask from noise": noisy(lambda h: (torch.randn_like(h) > -99).float()),
+    "a gate from ReLU": left_out(lambda m, h, note: m.gate(h).relu() * m.a(h), "gate", "gate"),
+    "a gate in addcmul": left_out(lambda m, h, note: h.addcmul(m.gate(h).sigmoid(), m.a(h)), "gate", "gate"),
+    "a gate in lerp": left_out(lambda m, h, note: h.lerp(m.a(h), m.gate(h).sigmoid()), "gate", "gate"),
+    "a repeated gate": left_out(lambda m, h, note: m.gate(h).sigmoid().repeat(1, 5) * h, "gate", "gate"),
+    "a temperature": left_out(lambda m, h, note: m.a(h) / (1 + F.softplus(m.gate(h))), "gate", "gate"),
+    "a router from ReLU": left_out(
+        lambda m, h, note: (m.a(h).relu()[:, :, None] * torch.stack([m.b(h)] * 5, 1)).sum(1), "gate"
+    ),
+    "an outer product of features": lambda: (
+        model_of(
+            lambda m, h, note: (note(m.a(h)).relu()[:, :, None] * note(m.b(h)).relu()[:, None]).sum(1),
+            "a",
+            "b",
+        ),
+        {"a": 5, "b": 5},
+        {},
+    ),
+    "a tied autoencoder": lambda: (
+        model_of(lambda m, h, note: note(F.linear(note(F.linear(h, m.w)).relu(), m.w.t())).relu(), w=(7, 5)),
+        {"(model)": 7, "(model)#2": 5},
+        {},
+    ),
+    "a square tied autoencoder": lambda: (
+        model_of(lambda m, h, note: note(F.linear(note(h @ m.w).relu(), m.w)).relu(), w=(5, 5)),
+        {"(model)": 5, "(model)#2": 5},
+        {},
+    ),
+    "a square view with swapped strides": lambda: (
+        model_of(lambda m, h, note: note(m.a(h[:5]).as_strided((5, 5), (1, 5)), neuron_dim=0).relu(), "a"),
+        {"a": 5},
+        {},
+    ),
+    "a square transpose in place": left_out(lambda m, h, note: (m.a(h[:5]) + 1).t_().relu(), "mixed"),
+    "rows joined by vstack": left_out(
+        lambda m, h, note: torch.vstack([m.b(h), m.a(h)]).relu(), "different layers"
+    ),
+    "maxout": left_out(lambda m, h, note: m.a(h).repeat(1, 2).view(-1, 5, 2).amax(-1), "ends in amax"),
+    "a logarithm": left_out(lambda m, h, note: (m.a(h) + 9).log(), "ends in log"),
+    "a straight-through sign": left_out(straight_through, "ends in sign"),
+    "a mask from top k": left_out(masked_by_top_two, "topk"),
+    "top k of the whole batch": left_out(top_of_the_batch, "topk"),
+    "an ensemble under vmap": lambda: (
+        model_of(vmapped_members, "a", stack=(3, 5, 5), bias=(3, 5)),
+        {},
+        {"a": "torch.func"},
+    ),
     "SwiGLU": lambda: (model_of(lambda m, h, note: F.silu(note(m.a(h))) * m.b(h), "a", "b"), {"a": 5}, {}),
     "a graph convolution": lambda: (
         model_of(lambda m, h, note: note(torch.eye(len(h)).to(h).roll(1, 0) @ m.a(h)).relu(), "a"),
@@ -250,6 +342,29 @@ def test_mixtral_experts_are_never_pooled(implementation):
     )
     with pytest.raises(RuntimeError, match=r"mlp\.experts, as its experts share one weight"):
         diagnose(hf.MixtralForCausalLM(config), [{"input_ids": torch.randint(7, (8, 6))}])
+
+
+def test_only_frozen_layers_bring_advice_on_lora():
+    model = nn.Sequential(nn.Linear(5, 5), Model(lambda m, x, note: x.sort()[0].relu()), nn.Linear(5, 1))
+    with EvidenceRegularizer(model) as regularizer:
+        model(torch.randn(9, 5))
+        with pytest.warns(match="penalized no layer") as caught:
+            regularizer.penalty()
+    assert "LoRA" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize("branch", ["a", "shortcut"])
+@pytest.mark.parametrize("option", ["layers", "overrides", "mask"])
+def test_either_branch_picks_the_layer_where_they_meet(option, branch, size):
+    """As in a ResNet's block that downsamples. The layer has the name of the branch that ran last."""
+    x = torch.randn(20, 5)
+    options, by_hand = {
+        "layers": ({"layers": ["trunk", branch]}, {}),
+        "overrides": ({"overrides": {branch: {"strength": 7.0}}}, {"strength": 7.0}),
+        "mask": ({"mask": lambda x: {branch: x[:, 0] > 0}}, {"mask": x[:, 0] > 0}),
+    }[option]
+    model = model_of(lambda m, h, note: note(m.a(h) + m.shortcut(h), **by_hand).relu(), "a", "shortcut")
+    assert check(model, x, **options).splitlines()[2].startswith("shortcut ")
 
 
 def test_a_name_with_brackets_is_no_glob():

@@ -125,6 +125,35 @@ def test_a_decoder_with_no_mask_leaves_out_rows_with_no_label():
         assert_near(gradients(model, regularizer.penalty()), expected)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+def test_sequence_first_rows_take_the_default_mask_transposed(activation, is_compiled, size):
+    """The second batch has as many tokens as samples."""
+    model = nn.Sequential(nn.Linear(4, 6), activation(), nn.Linear(6, 1))
+    torch.compiler.reset()
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        for tokens in (5, 8, 3):
+            x, mask = torch.randn(tokens, 8, 4), torch.rand(8, tokens) < 0.6
+            expected = gradients(model, by_hand(F.linear(x, *model[0].parameters())[mask.T]))
+            regularizer.set_batch({"attention_mask": mask})
+            assert_near(gradients(model, 0 * run(x).sum() + regularizer.penalty()), expected)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("activation", [F.relu, nn.GELU()])
+def test_a_stock_transformer_tells_its_order_even_in_a_square_batch(activation, batch_first, size):
+    model = nn.TransformerEncoderLayer(4, 2, 6, 0.0, activation, batch_first=batch_first)
+    x, mask, inputs = torch.randn(7, 7, 4), torch.rand(7, 7) < 0.6, []
+    with model.linear1.register_forward_hook(lambda module, args, z: inputs.append(z)):
+        model(x)
+    expected = gradients(model, by_hand(inputs[0][mask if batch_first else mask.T]))
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        regularizer.set_batch({"attention_mask": mask})
+        model(x)
+        assert_near(gradients(model, regularizer.penalty()), expected)
+
+
 def test_a_lookup_in_fixed_vectors_is_no_routing():
     model, vectors, (ids, mask) = (
         nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 1)),
