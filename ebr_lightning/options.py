@@ -3,12 +3,12 @@
 `docs/method.md` gives the reasons for the defaults.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict, get_args
 
 from ebr_kernels import Backend, Mode, Rule
-from ebr_lightning._core.checks import check_choice, check_count, check_number
+from ebr_lightning._core.checks import check_choice, check_count, check_number, check_type
 from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning.tracing import Layers, MaskFunction
 from ebr_lightning.tracing.selection import as_selectors, check_selector
@@ -72,9 +72,9 @@ class Settings:
         if self.num_classes is not None:
             self._set("num_classes", check_count("num_classes", _plain(self.num_classes)))
         if self.class_counts is not None:
-            counts = (
-                self.class_counts.values() if isinstance(self.class_counts, Mapping) else self.class_counts
-            )
+            counts = _plain(self.class_counts)
+            check_type("class_counts", counts, Iterable, "a count for each class")
+            counts = counts.values() if isinstance(counts, Mapping) else counts
             self._set("class_counts", [check_number("class_counts", _plain(each)) for each in counts])
             if not self.class_counts:
                 raise ValueError("class_counts is empty. Give the number of samples in each class.")
@@ -85,6 +85,7 @@ class Settings:
             )
         check_choice("mode", self.mode, get_args(Mode))
         check_choice("revive", self.revive, (True, False))
+        self._set("revive", bool(self.revive))
 
     def overridden(self, changes: Mapping[str, Any]) -> "Settings":
         """A copy with `changes`, in which a new threshold rule replaces the old one."""
@@ -129,7 +130,8 @@ class Options(Settings):
         layers: Names, globs, module types or a function of `(name, module)`; one or a list. A match may be
             the module before an activation, the activation module, or a block around them. The default is
             every hidden activation. An output activation is included only when named exactly. A function
-            is asked only about modules that have no children.
+            is asked only about modules that have no children. A type or a function may also be given by its
+            path, such as "torch.nn.Tanh".
         overrides: Different `Settings` for some layers, by name, glob or type, such as
             `{"encoder.*": {"strength": 0.01}}`. Later entries win.
         schedule: Maps the optimizer step to a factor on every strength.
@@ -138,6 +140,12 @@ class Options(Settings):
             layer name or glob, or to None for all rows. The default takes the `attention_mask`, if any.
         sync_ranks: Whether to sum evidence over all ranks, so that the split of a batch does not matter.
         backend: "auto" takes Triton on CUDA and Numba on a CPU, and PyTorch where neither can run.
+
+    Example:
+        >>> from ebr_lightning import EBRCallback
+        >>> shared = Options(num_classes=10, layers="encoder.*")
+        >>> EBRCallback(shared, every_n_steps=4).options.num_classes
+        10
     """
 
     layers: Layers | None = None
@@ -201,5 +209,6 @@ lists_options = lists_args_of(Options)
 """Adds the options' descriptions to the docstring of a class or function that takes them."""
 
 
-def _plain(number: Any) -> Any:
-    return number.item() if hasattr(number, "item") else number
+def _plain(value: Any) -> Any:
+    """A tensor or an array as a Python number, or as a list of them."""
+    return value.tolist() if hasattr(value, "tolist") else value

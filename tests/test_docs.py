@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.cli import LightningCLI
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +24,21 @@ def test_samples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "sample"}
     for sample in SAMPLE.findall(page.read_text("utf-8")):
         exec(compile(sample, page.name, "exec"), namespace)
+
+
+def test_the_yaml_sample_runs_in_lightning_cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [""])
+    text, names = (ROOT / "docs/usage.md").read_text("utf-8"), {"__name__": "sample"}
+    exec(SAMPLE.findall(text)[0], names)
+    (config,) = re.findall(r"^```yaml\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    Path("config.yaml").write_text(config)
+    arguments = ["--config", "config.yaml", "--trainer.max_epochs", "1"]
+    cli = LightningCLI(names["Classifier"], args=arguments, run=False, seed_everything_default=False)
+    cli.trainer.fit(cli.model, names["data"])
+    penalty, monitor = cli.trainer.callbacks[:2]
+    assert re.search(r"net\.2 .*tanh.* 0\.5\b", penalty.summary())
+    assert monitor.history.steps == [0]
 
 
 @each_page(PAGES)

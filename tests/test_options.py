@@ -72,6 +72,8 @@ def test_values_become_plain():
     assert (options.strength, options.every_n_steps) == (0.5, 4)
     assert (type(options.strength), type(options.every_n_steps)) == (float, int)
     assert (options.class_counts, options.layers) == ([3, 1], ["a"])
+    assert Options(revive=np.False_).revive is False
+    assert Options(class_counts=torch.tensor([0, 0, 1]).bincount()).class_counts == [2, 1]
 
 
 @pytest.mark.parametrize(
@@ -86,6 +88,10 @@ def test_values_become_plain():
         ("every_n_steps", 0),
         ("every_n_steps", 1.5),
         ("strength", "1"),
+        ("threshold", np.ones(2)),
+        ("class_counts", 10),
+        ("class_counts", torch.tensor(10)),
+        ("class_counts", np.ones((2, 2))),
         ("strenght", 1),
         ("verbose", "no"),
     ],

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from ebr_lightning._core.batches import arguments_for, map_tensors, positional_names
 from ebr_lightning._core.checks import check_type
@@ -36,6 +37,8 @@ class Batch:
     ) -> Self:
         """`inputs` is a tensor, a tuple of positional arguments or a mapping of keyword arguments."""
         check_type("The first argument", model, nn.Module, "the model, a torch.nn.Module")
+        if isinstance(inputs, DataLoader):
+            raise TypeError("inputs must be one batch, not a DataLoader. Pass its batches in turn.")
         check_type("targets", targets, Tensor | None, "a tensor")
         check_type("mask", mask, Tensor | None, "a tensor")
         return replace(cls.of_call(model, *arguments_for(model, inputs)), targets=targets, mask=mask)

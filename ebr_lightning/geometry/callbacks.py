@@ -1,9 +1,11 @@
 """One callback for each penalty. They combine with each other and with `EBRCallback`, in any order."""
 
 import copy
+import os
 from collections.abc import Collection, Mapping
 from typing import Any, Unpack
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
@@ -61,6 +63,9 @@ class DropoutPenaltyCallback(PassCallback):
 
     Args:
         strength: The penalty's weight. At 1 it stands in for dropout at the given `rate`.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[DropoutPenaltyCallback(rate={"net.2": 0.5})], logger=False)
     """
 
     name, function = "dropout", dropout_penalty
@@ -144,9 +149,14 @@ class PacBayesCallback(GeometryCallback):
 
     Args:
         strength: The penalty's weight. At 1 the sum with the loss has the form of Catoni's bound.
-        prior: The state dict that the weights are drawn towards. By default the model's before the first
-            batch. It is kept as the attribute `prior`, for `pac_bayes_bound`, and saved in checkpoints.
+        prior: The state dict that the weights are drawn towards, or the file that `torch.save` wrote it to.
+            By default the model's before the first batch. It is kept as the attribute `prior`, for
+            `pac_bayes_bound`, and saved in checkpoints.
         model: The name of the submodule to penalize. By default the LightningModule.
+
+    Example:
+        >>> callbacks = [PacBayesCallback(spread=0.1, samples=60_000), PerturbationKLCallback(spread=0.1)]
+        >>> trainer = Trainer(callbacks=callbacks, logger=False)
     """
 
     name, function = "pac_bayes", pac_bayes_penalty
@@ -159,12 +169,14 @@ class PacBayesCallback(GeometryCallback):
         samples: int,
         lam: float | None = None,
         epsilon: float = 0.05,
-        prior: Mapping[str, Tensor] | None = None,
+        prior: Mapping[str, Tensor] | str | os.PathLike | None = None,
         every_n_steps: int = 1,
         model: str | None = None,
     ) -> None:
         options = {"spread": spread, "samples": samples, "lam": lam, "epsilon": epsilon}
         super().__init__(strength, options, every_n_steps, model)
+        if isinstance(prior, str | os.PathLike):
+            prior = torch.load(prior, map_location="cpu", weights_only=True)
         self.prior = None if prior is None else copy.deepcopy(checked_prior(prior))
         self._is_prior_centered = False
 

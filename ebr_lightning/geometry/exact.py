@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ebr_lightning._core.checks import check_type
 from ebr_lightning.fisher.norms import PlainNorms
 
 MAX_PARAMETERS = 256
@@ -28,6 +29,7 @@ def second_fundamental_form_norm(f: Callable[[Tensor], Tensor], theta: Tensor) -
         >>> second_fundamental_form_norm(circle, torch.tensor([0.3]))
         tensor(0.2500)
     """
+    check_type("f", f, Callable, "a function of theta")
     if not (isinstance(theta, Tensor) and theta.is_floating_point() and theta.numel()):
         raise TypeError(f"theta must be a floating-point tensor with at least one entry, not {theta!r}.")
 

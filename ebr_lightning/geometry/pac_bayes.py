@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.checks import check_type
 from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.isolation import check_unsharded, in_eval_mode, isolated, unwrapped
 from ebr_lightning.centering.marks import centered_in
@@ -88,10 +89,18 @@ def pac_bayes_bound(
         seed: Fixes the noise and the samples. The global generators are left alone.
         centered_on_other_data: Accept a prior that centering made. Say so only if the batch that it centered
             on is not among `inputs`.
+
+    Example:
+        >>> import copy
+        >>> model, x = nn.Linear(4, 2), torch.randn(1000, 4)
+        >>> prior, y = copy.deepcopy(model.state_dict()), model(x).argmax(1)
+        >>> pac_bayes_bound(model, prior, x, y, spread=0.001, draws=200).bound < 0.5
+        True
     """
     options = checked(spread=spread, epsilon=epsilon, draws=draws, batch_size=batch_size, seed=seed)
     spread, epsilon, draws, batch_size, seed = options.values()
     checked(centered_on_other_data=centered_on_other_data)
+    check_type("targets", targets, Tensor, "a tensor of class indices")
     data = Batch.of(model, inputs, targets)
     model, prior = _without_wrapper(model, prior)
     if targets.ndim != 1 or targets.is_floating_point() or not len(targets):

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning.fisher.convolutions import Convolution, TransposedConvolution
 from ebr_lightning.fisher.diagonal import squared_gradients
 from ebr_lightning.fisher.gradients import Pass
 from ebr_lightning.fisher.options import LikelihoodName
 from ebr_lightning.geometry.passes import own_arithmetic, pass_of, penalty_function, unnoticed
 from ebr_lightning.geometry.probes import directions, in_groups
+from ebr_lightning.metrics import FisherInformation
 
 
+@lists_args_of(FisherInformation)
 @penalty_function
 def fisher_trace_penalty(
     model: nn.Module,
@@ -37,9 +40,6 @@ def fisher_trace_penalty(
             `attention_mask` among them is zero do not count.
         probes: The number of random directions, at one backward pass each. None is exact, at one pass for
             each output.
-        likelihood: What the outputs are: logits of classes ("categorical"), independent logits
-            ("bernoulli"), or means with variance 1 ("gaussian").
-        class_dim: The dimension in which categorical outputs have their classes. By default the last.
         generator: The source of the random numbers. By default the global generator.
 
     Example:

@@ -155,6 +155,10 @@ class DormantNeurons(NeuronMetric):
 
     Args:
         threshold: The share of the layer's mean absolute output up to which a neuron is dormant.
+
+    Example:
+        >>> DormantNeurons(per_neuron=True)(torch.tensor([[0.01, 3.0], [0.02, 1.0]]))
+        tensor([1., 0.])
     """
 
     def __init__(
@@ -191,6 +195,10 @@ class Evidence(NeuronMetric):
         threshold_fraction: The evidence required on each side, as a share of the rows. By default 0.04.
         threshold: The evidence required as a number of rows, out of all since `reset()`. Give only one.
         evidence: The activation that follows, as in `evidence_sums`. "tanh" also serves ReLU and its like.
+
+    Example:
+        >>> Evidence(per_neuron=True)(torch.tensor([[9.0, 9.0], [-9.0, 9.0]]))
+        {'evidence': tensor([0.5000, 0.0000]), 'under_threshold': tensor([0., 1.])}
     """
 
     higher_is_better = None

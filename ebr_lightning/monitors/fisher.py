@@ -24,7 +24,7 @@ class FisherMonitor(Monitor):
     """Logs the Fisher matrix's trace, Frobenius norm and top eigenvalue, from passes of its own.
 
     It logs totals as "fisher/trace" and layers as "fisher_trace/<layer>", and `history` holds the run so far.
-    It measures every 1000 steps by default.
+    That is saved in checkpoints. It measures every 1000 steps by default.
 
     Args:
         model: The name of the submodule that maps inputs to logits. By default the LightningModule itself.

@@ -56,9 +56,10 @@ def diagnose(
         >>> finding.fault, finding.layers
         ('unscaled_inputs', ('0',))
     """
-    if isinstance(dataloader, Tensor | Mapping | torch.utils.data.TensorDataset):
+    is_iterable = isinstance(dataloader, Iterable) or hasattr(dataloader, "__getitem__")
+    if not is_iterable or isinstance(dataloader, Tensor | Mapping | torch.utils.data.TensorDataset):
         raise TypeError(
-            f"diagnose takes batches, not a {type(dataloader).__name__}. Pass a DataLoader, or [batch]."
+            f"dataloader must be batches, not a {type(dataloader).__name__}. Pass a DataLoader, or [batch]."
         )
     if max_batches is not None:
         max_batches = check_count("max_batches", max_batches)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from ebr_lightning._core.checks import check_type
 from ebr_lightning.report.runs import Sources, as_list, gather
 
 
@@ -17,6 +18,7 @@ def write_report(path: str | os.PathLike, runs: Sources | Mapping[str, Sources])
             items of a list hold the same thing, the later wins. If a checkpoint holds several monitors of
             one kind, each further one is shown as a run of its own.
     """
+    check_type("path", path, str | os.PathLike, "the file to write")
     named = runs if isinstance(runs, Mapping) else {"": runs}
     gathered = [run for name, sources in named.items() for run in gather(str(name), sources)]
     if not gathered:

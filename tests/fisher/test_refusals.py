@@ -83,6 +83,7 @@ LINEAR, X = nn.Linear(3, 3), torch.randn(4, 3)
         (LINEAR, X.view(2, 2, 3), {"mask": torch.ones(2, 5)}, "does not fit"),
         (LINEAR, X.view(2, 2, 1, 3), {}, "class_dim"),
         (LINEAR, "text", {}, "inputs must be"),
+        (LINEAR, torch.utils.data.DataLoader(X), {}, "inputs must be one batch"),
         (X, X, {}, "must be the model"),
         (nn.Linear(3, 1), X, {}, "likelihood='bernoulli'"),
         (nn.Linear(3, 3).requires_grad_(False), X, {}, "No parameter"),

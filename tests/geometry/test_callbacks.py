@@ -361,6 +361,13 @@ def test_a_callback_is_set_up_from_yaml(name):
     assert repr(callback.options) == repr(callback_for(name).options)
 
 
+def test_a_prior_is_set_from_yaml_as_a_file(tmp_path):
+    prior, path = Classifier().state_dict(), str(tmp_path / "prior.pt")
+    torch.save(prior, path)
+    callback = from_yaml("ebr_lightning.geometry.PacBayesCallback", spread=0.1, samples=56, prior=path)
+    torch.testing.assert_close(callback.prior, prior, rtol=0, atol=0)
+
+
 def test_the_prior_is_taken_before_centering_lets_the_data_in():
     module, callback = CallsForward(), callback_for("pac_bayes")
     start = copy.deepcopy(module.state_dict())

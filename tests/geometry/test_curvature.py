@@ -76,6 +76,8 @@ def test_large_maps_and_bad_points_are_refused():
         second_fundamental_form_norm(torch.tanh, torch.zeros(100_000))
     with pytest.raises(TypeError, match="floating-point"):
         second_fundamental_form_norm(torch.tanh, torch.tensor([1]))
+    with pytest.raises(TypeError, match="f must be"):
+        second_fundamental_form_norm(torch.zeros(1), torch.tanh)
     with pytest.raises(ValueError, match="not finite"):
         second_fundamental_form_norm(torch.sqrt, torch.zeros(1))
 

@@ -140,6 +140,8 @@ def test_what_would_make_the_bound_invalid_is_refused():
         pac_bayes_bound(model, {}, x, y, spread=0.1)
     with pytest.raises(ValueError, match="one class index"):
         pac_bayes_bound(model, prior, x, y.float(), spread=0.1)
+    with pytest.raises(TypeError, match="targets must be"):
+        pac_bayes_bound(model, prior, x, None, spread=0.1)
     model(x)
     with pytest.raises(ValueError, match="running_mean' gets no noise"):
         pac_bayes_bound(model, prior, x, y, spread=0.1)

@@ -101,6 +101,7 @@ def test_what_cannot_be_measured_is_named():
     for model, batches, message in [
         (mlp(nn.ReLU()), [], "dataloader is empty"),
         (mlp(nn.ReLU()), torch.ones(3, 8), "Pass a DataLoader"),
+        (mlp(nn.ReLU()), lambda: [torch.ones(3, 8)], "dataloader must be batches"),
         (nn.LSTM(8, 8), [torch.ones(3, 8)], "no hidden activation(.|\n)*fused PyTorch op"),
         (nn.ModuleList([mlp()]), [torch.ones(3, 8)], "no forward method"),
     ]:

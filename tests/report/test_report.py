@@ -94,6 +94,8 @@ def test_a_report_of_nothing_is_refused_and_overwrites_nothing(tmp_path):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             write_report(path, runs)
+    with pytest.raises(TypeError, match="path must be"):
+        write_report(HealthMonitor(), path)
     assert path.read_text() == "earlier"
 
 
