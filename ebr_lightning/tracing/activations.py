@@ -102,7 +102,7 @@ def kind_of_module(module: nn.Module) -> Kind | None:
             return _REGISTERED[base]._replace(in_place=getattr(module, "inplace", False))
     if cls.__module__ == "transformers.activations" and cls.__name__ != "LinearActivation":
         return _HUGGING_FACE.get(cls.__name__, Kind(cls.__name__))
-    return None
+    return _HUGGING_FACE.get(cls.__name__) if cls.__module__.startswith("transformers.") else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -126,6 +126,7 @@ def kind_of_call(name: str, in_place: bool, *args: Any, **kwargs: Any) -> Kind:
 
 _HUGGING_FACE = {
     "GELUActivation": kind_of_call("gelu", False),
+    "BloomGelu": kind_of_call("gelu", False, "tanh"),
     "SiLUActivation": kind_of_call("silu", False),
     **dict.fromkeys(
         ["GELUTanh", "PytorchGELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"],

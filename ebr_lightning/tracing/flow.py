@@ -17,6 +17,7 @@ from ebr_lightning.tracing.axes import (
     MIXED,
     NO_WEIGHTS,
     PACKED,
+    SCORES,
     Applied,
     Axes,
     has_strides,
@@ -131,7 +132,8 @@ class _Application:
         if self.name in ("getitem", "index_select") and len(self.call.operands) > 1:
             role = Op.ROUTE  # an expert's weights, picked by a tensor
         elif self.name in ("getitem", "select", "narrow"):
-            slot += (str(self.call.args[1:]).strip("(,)"),)
+            index = self.call.index if self.name == "getitem" else self.call.args[1:]
+            slot += (", ".join(map(_as_written, index)),)
         elif self.name in names.COPIES and _matrices_in(output) > _matrices_in(weight):
             role = Op.COPIED if _matrices_in(weight) == 1 else Op.ROUTE  # copies are no ensemble's members
         elif position is not None:
@@ -162,11 +164,25 @@ class _Application:
                 is_transposed = tag.is_transposed != takes_columns(self.call, weight)
                 step = step._replace(slot=tag.slot, is_transposed=is_transposed)
             axes = self._axes_of(role, weight, output) if tag.role is not Op.ROUTE else PACKED
+            if role is Op.AFFINE and (added := self._axes_added_by(weight)):
+                step, axes = step._replace(role=Op.PRODUCT), tuple(sorted({*axes, *added}))
             axes = axes[-1:] if tag.role is Op.COPIED and not isinstance(axes, str) else axes
         parents = self._parents(output) if step.role is Op.AFFINE else [flow.index for _, flow in self.flows]
+        if self.name in UNKNOWN and parents and not isinstance(axes, str):  # such as a learned threshold
+            parents = [self.tape.add(Unknown(self.name, self.host), tuple(parents))]
         flow = Flow(self.tape.add(step, tuple(parents)), axes, None)
         self.tape.tag_landmark(output, flow)
         return flow
+
+    def _axes_added_by(self, weight: Tensor) -> list[int]:
+        """In `h[..., None] * W` and `h[:, None] - centers`, each of the weights' rows meets all of `h`."""
+        if self.name not in ("mul", "sub") or len(self.flows) != 1 or weight.ndim < 2:
+            return []
+        ((x, flow),) = self.flows
+        if isinstance(flow.axes, str) or width(x.shape, flow.axes) == 1:
+            return []
+        own = [dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1 and weight.stride(dim)]
+        return [dim for dim in own if -dim > x.ndim or x.shape[dim] == 1]
 
     def _axes_of(self, role: Op, weight: Tensor, output: Tensor) -> Axes:
         if role is Op.PRODUCT:
@@ -232,6 +248,10 @@ class _Application:
         known = [(x, axes) for x, axes in found if not isinstance(axes, str)]
         if PACKED in reasons or not known:
             return PACKED if PACKED in reasons else next(iter(reasons), NO_WEIGHTS)
+        # In `a + b.T`, as in graph attention, each operand's single neuron is spread over the other's rows.
+        is_sum = self.name == "add" and len(known) == 2
+        if is_sum and all(width(x.shape, axes) < width(output.shape, axes) for x, axes in known):
+            return SCORES
         # The largest operand decides, and not one that only conditions it, as a time embedding does.
         return max(known, key=lambda pair: (pair[0].numel(), -len(pair[1])))[1]
 
@@ -245,6 +265,13 @@ class _Application:
             is_lookup = not (self.flows or self.weights) and index.ndim > 1 and index.dtype is not torch.bool
             return index.ndim > 0 and not is_lookup
         return self.name in ("index_select", "gather", "take_along_dim") and self.call.dim != -1
+
+
+def _as_written(index: object) -> str:
+    if not isinstance(index, slice):
+        return "..." if index is Ellipsis else str(index)
+    ends = [index.start, index.stop] + [index.step] * (index.step is not None)
+    return ":".join("" if each is None else str(each) for each in ends)
 
 
 def _matrices_in(weight: Tensor) -> int:

@@ -176,7 +176,8 @@ class Planner:
 def _why_unseen(step: object, is_seen_elsewhere: bool, is_activated: bool) -> str | None:
     """For a step between weights and further weights: why it may be a nonlinearity that gave no `Site`."""
     if isinstance(step, Unknown) and not why_unreachable(step.host):
-        return _UNKNOWN.format(step.name)
+        # Next to a known activation, a step function is only a mask on the same layer.
+        return None if is_activated and step.name in STEPS else _UNKNOWN.format(step.name)
     # The derivative of an activation, which a physics loss holds, may be built from other activations.
     is_missed = step is Op.MISSED and not is_activated
     return UNWATCHED if is_missed or (step is Op.UNSEEN and not is_seen_elsewhere) else None

@@ -231,8 +231,10 @@ class Watcher:
         z, activate = _of_first_argument(function, args, kwargs)
         if operation.name == "topk":
             dim, flow = kwargs.get("dim", args[2] if len(args) > 2 else -1), self.tape.tag_of(z)
-            if isinstance(flow, Flow) and flow.axes == (dim % z.ndim - z.ndim,):
+            if self.is_recomputing or (isinstance(flow, Flow) and flow.axes == (dim % z.ndim - z.ndim,)):
                 return self.activation(_TOP_K, z, activate)
+            # A recomputation has no tags to tell the two uses apart, so both count for the place.
+            self.place = self.place._replace(activations_since=self.place.activations_since + 1)
             return self.run(operation._replace(is_activation=False), function, args, kwargs)
         if operation.name == "prelu" or "out" in kwargs:
             return self.activation(kind_of_call(operation.name, False)._replace(fused=None), z, activate)

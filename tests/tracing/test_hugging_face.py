@@ -1,4 +1,4 @@
-"""Tiny, random versions of ResNet-50, DistilBERT and DistilGPT2, unchanged."""
+"""Tiny, random versions of ResNet-50, DistilBERT, DistilGPT2 and BLOOM, unchanged."""
 
 import copy
 import re
@@ -40,8 +40,14 @@ def distilgpt2():
     return hf.GPT2LMHeadModel(config), batch, hf.activations.NewGELUActivation, 2
 
 
+def bloom():
+    """Its GELU is an autograd function."""
+    config = hf.BloomConfig(vocab_size=20, hidden_size=8, n_head=2, n_layer=2, use_cache=False)
+    return hf.BloomForCausalLM(config), distilgpt2()[1], hf.models.bloom.modeling_bloom.BloomGelu, 2
+
+
 @pytest.mark.parametrize("variant", ["small", "large", "checkpointed", "reentrant"])
-@pytest.mark.parametrize("build", [resnet, distilbert, distilgpt2])
+@pytest.mark.parametrize("build", [resnet, distilbert, distilgpt2, bloom])
 def test_every_hidden_activation_is_penalized(build, variant, monkeypatch):
     model, batch, activation, count = build()
     reference, penalties = copy.deepcopy(model), []

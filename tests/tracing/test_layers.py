@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 from torch.distributions import Beta, Cauchy, Laplace, Normal
+from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EvidenceRegularizer, center_hyperplanes, diagnose, register_activation
 from tests.tracing.harness import Model, check, linears
@@ -138,6 +139,21 @@ CASES = {
         {"(model)": 15},
         {},
     ),
+    "ensemble by broadcasting": lambda: (
+        ensemble(lambda m, h: (h[..., None] * m.stack[:, None]).sum(-2)),
+        {"(model)": 15},
+        {},
+    ),
+    "members that scale their shared input": lambda: (
+        model_of(lambda m, h, note: note(m.a(h[:, None] * m.scales)).relu().mean(1), "a", scales=(3, 5)),
+        {"a": 5},
+        {},
+    ),
+    "a slice of a weight": lambda: (
+        model_of(lambda m, h, note: note(h @ m.w[:, :5]).relu(), w=(5, 9)),
+        {"w[:, :5]": 5},
+        {},
+    ),
     "one matrix repeated for each sample": lambda: (
         model_of(lambda m, h, note: note(h[:, None].bmm(m.w.repeat(len(h), 1, 1))).relu()[:, 0], w=(5, 5)),
         {"(model)": 5},
@@ -243,6 +259,19 @@ CASES = {
     "rows joined by vstack": left_out(
         lambda m, h, note: torch.vstack([m.b(h), m.a(h)]).relu(), "different layers"
     ),
+    "a learned jump": left_out(lambda m, h, note: (z := m.a(h)) * (z > m.b.bias), "no known activation"),
+    "a learned floor": left_out(lambda m, h, note: m.a(h).maximum(m.b.bias), "ends in maximum"),
+    "a jump after ReLU": lambda: (
+        model_of(lambda m, h, note: note(z := m.a(h)).relu() * (z > m.bias), "a", bias=(5,)),
+        {"a": 5},
+        {},
+    ),
+    "radial basis units": left_out(
+        lambda m, h, note: (h[:, None] - m.a.weight).square().sum(-1).neg().exp(), "ends in exp"
+    ),
+    "dense graph attention": left_out(
+        lambda m, h, note: F.leaky_relu(m.gate(h) + m.gate(-h).T).softmax(1) @ h, "scores", "gate"
+    ),
     "maxout": left_out(lambda m, h, note: m.a(h).repeat(1, 2).view(-1, 5, 2).amax(-1), "ends in amax"),
     "a logarithm": left_out(lambda m, h, note: (m.a(h) + 9).log(), "ends in log"),
     "a straight-through sign": left_out(straight_through, "ends in sign"),
@@ -286,6 +315,17 @@ def test_true_neurons_or_a_reason(name, size):
 )
 def test_a_frozen_layer_is_left_out_however_it_is_reached(run):
     assert "frozen" in check(model_of(run, "a", frozen=frozen()), torch.randn(20, 5)).splitlines()[2]
+
+
+def test_top_k_in_a_reentrant_checkpoint(size):
+    def block(m, h, note):
+        return note(m.b(h[h[:, 0].topk(12).indices])).tanh()[:1] + top_two(m, h, note)
+
+    def run(m, h, note):
+        m.block.notes = m.notes
+        return m.block(h) if m.notes is not None else checkpoint(m.block, h, use_reentrant=True)
+
+    check(model_of(run, block=Model(block, **linears("a", "b"))), torch.randn(20, 5))
 
 
 def test_a_gate_is_a_layer_once_named():
