@@ -114,6 +114,14 @@ def checkpoint_region() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def wrap_recomputation(wrapper: Callable[..., Any]) -> None:
+    """Has the enclosing non-reentrant checkpoint, if any, run again as `wrapper(function, *arguments)`."""
+    hooks: Any = checkpoint_region()
+    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        frame = hooks[0].__closure__[hooks[0].__code__.co_freevars.index("frame")].cell_contents
+        frame.recompute_fn = functools.partial(wrapper, frame.recompute_fn)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls `callback` at the end of the backward pass that is running."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -134,6 +134,7 @@ class _WatchedGraph:
             tags = [[watcher.tag_of(args[at]) for at in self.tensors] for watcher in watchers]
             outputs = self.run(*[args[at] for at in self.kept_inputs])
             for watcher, their_tags in zip(watchers, tags, strict=True):
+                watcher.root.tracer.keep_masks_for_recomputation()
                 if watcher.is_recomputing:
                     watcher.listener.recomputed_graph()
                 else:
@@ -156,7 +157,6 @@ class _WatchedGraph:
             if type(tag) is Flow and has_strides(result):
                 for each in (base_of(result), result):
                     tape.landmarks[each.grad_fn, each.output_nr] = tag, result.shape
-        outer_mask = watcher.mask()
         for index, width, export in recording.calls:
             if export is None:
                 tape.calls.append(Call(index, torch.Size(), None, None))
@@ -166,7 +166,7 @@ class _WatchedGraph:
             shape = outputs[form.position + 1].shape[1:] if form.is_sums else tensor.shape
             shape = shape if form.start is None else _with_width(shape, axes, width)
             gauge = None if slot is None or self._gauge is None else (args[self._gauge], slot)
-            mask = outer_mask if mask == AS_OUTSIDE else None if mask is None else outputs[mask]
+            mask = watcher.mask if mask == AS_OUTSIDE else None if mask is None else outputs[mask]
             kept = exported(tape, export, tensor, form, gauge)
             tape.calls.append(new_record(Call, (index, shape, kept, mask)))
 

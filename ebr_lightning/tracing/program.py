@@ -165,7 +165,7 @@ def nodes_of(graph: fx.GraphModule) -> list[fx.Node]:
 
 
 class Replay(Watcher):
-    """Writes a program to a tape.
+    """Writes a program to a tape. In place of a `mask` it has the line that set one, if there is any.
 
     Args:
         taps: By the id of their token's stand-in. Modules that are not among them run as plain operations.
@@ -175,13 +175,8 @@ class Replay(Watcher):
         super().__init__(host, owners, Listener(), scoped=True)
         self._taps = taps
         self._line: Line | None = None
-        self._mask_setter: Line | None = None
         self.places: dict[int, tuple[Line, Tensor, Any, Tap | None]] = {}
         """The line, the input, the output and the source of each activation, by the index of its entry."""
-
-    def mask(self) -> Any:
-        """In place of a mask: the module that set it, if that is part of this program."""
-        return self._mask_setter
 
     def play(self, lines: Any) -> None:
         for line in lines:
@@ -223,10 +218,10 @@ class Replay(Watcher):
         elif tap.is_whole:
             (self.run_registered if tap.kind else self.run_source)(tap, inner, args, {})
         else:
-            outer = self._mask_setter
-            self._mask_setter = line if line.kwargs["sets_mask"] else outer
+            outer = self.mask
+            self.mask = line if line.kwargs["sets_mask"] else outer
             self.leave(self.enter(tap, args, {}), args, inner())
-            self._mask_setter = outer
+            self.mask = outer
 
 
 class _Body(torch.autograd.Function):

@@ -122,7 +122,7 @@ class Repeater(Watcher):
         tape, (entries, call, tag, landmark, self.place) = self.tape, repeat
         if call is not None:
             index, shape, keep = call
-            tape.calls.append(new_record(Call, (index, shape, keep(tape, x), self.root.tracer.mask)))
+            tape.calls.append(new_record(Call, (index, shape, keep(tape, x), self.mask)))
         y = function(x, **kwargs)
         tape.entries += entries
         if tag is not None:

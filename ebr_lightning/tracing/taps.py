@@ -37,7 +37,6 @@ class Runner(Protocol):
     """What a tap needs of its `Tracer`."""
 
     listener: Any
-    mask: Tensor | None
     decoder_mask: Tensor | None
     masks_differ: bool
     follows_calls: bool
@@ -45,6 +44,11 @@ class Runner(Protocol):
 
     @property
     def watcher(self) -> Any: ...
+
+    @property
+    def mask(self) -> Any: ...
+
+    def keep_masks_for_recomputation(self) -> None: ...
 
     def run(self, tap: "Tap", args: tuple, kwargs: dict[str, Any]) -> Any: ...
 

@@ -1,6 +1,7 @@
 """`Tracer`: puts taps on a model, and hands each thread's passes to a watcher of its own."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
@@ -17,6 +18,7 @@ from ebr_lightning._core.private import (
     only_callees_compiled,
     pop_mode,
     push_mode,
+    wrap_recomputation,
 )
 from ebr_lightning.tracing import compiled
 from ebr_lightning.tracing.listener import Listener
@@ -53,10 +55,10 @@ class Tracer:
         self.taps = make_taps(model, self, listener.sees_no_grad)
         self.unreachable = {tap.name: reason for tap in self.taps if (reason := why_unreachable(tap))}
         self._masks_of, self.follows_calls = mask or attention_mask_of, mask is None
-        self.mask: Tensor | None = None
         self.decoder_mask: Tensor | None = None
         self.masks_differ = False
         """Whether layers have masks of their own, in place of one for all."""
+        self._masks_by_layer: Masks = None
         self.gauge: Tensor | None = None
         """If this is a vector of zeros that requires a gradient, compiled graphs report through it.
 
@@ -78,6 +80,11 @@ class Tracer:
     def watcher(self) -> "_Mode":
         """The calling thread's watcher."""
         return self._threads.watcher
+
+    @property
+    def mask(self) -> Any:
+        """See `Watcher.mask`."""
+        return self._threads.watcher.mask
 
     def attach(self) -> None:
         for tap in self.taps:
@@ -107,8 +114,7 @@ class Tracer:
         """Starts this thread on an empty tape, with no masks."""
         watcher = self._threads.watcher
         watcher.tape = watcher.new_tape()
-        self._set_masks(None)
-        self.decoder_mask = None
+        self._set_masks(None, None)
 
     def plan(self, ignored: Collection[Tap] = ()) -> Plan:
         """The plan of this thread's tape. A late branch or an unfrozen layer gives a new tape and plan."""
@@ -125,9 +131,12 @@ class Tracer:
 
     def set_batch(self, batch: Any) -> None:
         """Applies this batch's masks until `rewind`."""
-        self._set_masks(self._masks_of(batch))
-        if self.follows_calls and self.mask is not None:
-            self.decoder_mask = decoder_mask_of(batch)
+        masks = self._masks_of(batch)
+        self._set_masks(masks, decoder_mask_of(batch) if self.follows_calls and masks is not None else None)
+
+    def keep_masks_for_recomputation(self) -> None:
+        """A compiled graph depends on its mask, so a checkpoint must run it again with the same one."""
+        wrap_recomputation(functools.partial(self._with_masks, self._masks()))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -162,28 +171,43 @@ class Tracer:
         watcher = self._threads.watcher
         if tap.is_whole:
             return (watcher.run_registered if tap.kind else watcher.run_source)(tap, tap.inner, args, kwargs)
-        outer, outer_mask, output = watcher.enter(tap, args, kwargs), self.mask, None
+        outer, outer_mask, output = watcher.enter(tap, args, kwargs), watcher.mask, None
         try:
             if tap.mask_position is not None and self.follows_calls:
-                self.mask = mask_in_call(tap, args, kwargs)
+                watcher.mask = mask_in_call(tap, args, kwargs)
             output = tap.inner(*args, **kwargs)
             return output
         finally:
             if tap.mask_position is not None:
-                self.mask = outer_mask
+                watcher.mask = outer_mask
             watcher.leave(outer, args, output)
 
-    def _set_masks(self, masks: Masks) -> None:
+    @never_compiled
+    def _masks(self) -> tuple[Masks, Tensor | None]:
+        return self._masks_by_layer if self.masks_differ else self.mask, self.decoder_mask
+
+    @only_callees_compiled
+    def _with_masks(self, masks: tuple[Masks, Tensor | None], run: Callable[..., Any], *args: Any) -> Any:
+        outer = self._masks()
+        try:
+            self._set_masks(*masks)
+            return run(*args)
+        finally:
+            self._set_masks(*outer)
+
+    @never_compiled
+    def _set_masks(self, masks: Masks, decoder_mask: Tensor | None) -> None:
         for tap in self.taps if self.masks_differ else ():
             tap.own_mask = None
+        watcher, self.decoder_mask = self._threads.watcher, decoder_mask
         if masks is None or isinstance(masks, Tensor):
-            self.mask, self.masks_differ = masks, False
+            watcher.mask, self._masks_by_layer, self.masks_differ = masks, None, False
             return
         if not isinstance(masks, Mapping):
             raise TypeError(
                 f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}."
             )
-        self.mask, self.masks_differ = None, True
+        watcher.mask, self._masks_by_layer, self.masks_differ = None, masks, True
         for pattern, mask in masks.items():
             if pattern not in self._mask_targets:
                 self._mask_targets[pattern] = matching(pattern, self.taps, "mask")

@@ -76,6 +76,8 @@ class Watcher:
         self.is_muted = False
         """Whether a module is running that counts as one step, so that its operations are ignored."""
         self.place = Place(root, 0, False)
+        self.mask: Any = None
+        """The mask for all layers that run now."""
         self.transforms = 0
         """How many `torch.func` transforms a compiled graph has open."""
         self._depth = 0
@@ -105,10 +107,6 @@ class Watcher:
         finally:
             self.is_recomputing, self.is_muted, self.host, self.host_region, self._depth = place
             self.is_watching = True
-
-    def mask(self) -> Any:
-        """The mask for all layers that run now."""
-        return self.root.tracer.mask
 
     def is_alone(self) -> bool:
         """Whether no other tracer is waiting to see the operation that is running."""
@@ -222,7 +220,7 @@ class Watcher:
         for output in tensors_in([y])[:1]:
             is_alike = kind is not _TOP_K and output.ndim == z.ndim
             tape.tag_landmark(output, Flow(index, flow.axes if is_alike else CHOSEN, None))
-        tape.calls.append(Call(index, shape, kept, self.mask()))
+        tape.calls.append(Call(index, shape, kept, self.mask))
         return y
 
     def _run_activation(

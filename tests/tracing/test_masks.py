@@ -1,9 +1,13 @@
 """Padding is left out by default."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EBRCallback, EvidenceRegularizer, diagnose
 from tests.reference import assert_near
@@ -55,6 +59,62 @@ def test_each_model_of_tokens_has_the_mask_that_it_was_called_with(compiled, has
         with EvidenceRegularizer(model, **SETTINGS) as regularizer:
             output = model(source, source_mask.long(), targets, target_mask if has_target_mask else None)
             assert_near(gradients(model, 0 * output.sum() + regularizer.penalty()), expected)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 6), nn.Linear(6, 4)
+
+    def forward(self, h):
+        return self.last(self.first(h).tanh())
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def forward(self, inputs_embeds, attention_mask=None):
+        return checkpoint(self.block, inputs_embeds, use_reentrant=False)
+
+
+@pytest.mark.parametrize("given", ["in the call", "in the batch", "by layer"])
+def test_a_compiled_block_is_recomputed_with_the_mask_of_its_own_pass(given, size):
+    """Its graph sums the evidence, so it saves the mask for backward."""
+    torch.compiler.reset()
+    model, texts = Checkpointed(), [(torch.randn(8, 5, 4), padded(seed)[1]) for seed in range(2)]
+    penalty = by_hand(torch.cat([model.block.first(x)[mask] for x, mask in texts]))
+    expected = gradients(model, sum(model(x).sum() for x, _ in texts) + penalty)
+    model.block.compile(backend="aot_eager", fullgraph=True)
+    options = {"mask": lambda batch: {"block": batch["attention_mask"]}} if given == "by layer" else {}
+    with EvidenceRegularizer(model, **SETTINGS, **options) as regularizer:
+        loss = 0
+        for x, mask in texts:
+            regularizer.set_batch({} if given == "in the call" else {"attention_mask": mask})
+            loss += model(x, mask if given == "in the call" else None).sum()
+        with ThreadPoolExecutor(1) as pool:  # CUDA runs backward on a thread of its own
+            assert_near(pool.submit(gradients, model, loss + regularizer.penalty()).result(), expected)
+
+
+def test_a_serving_thread_keeps_its_mask_to_itself():
+    model, (ids, mask), both_inside, is_done = Tokens(), padded(0), threading.Barrier(2), threading.Event()
+    expected = gradients(model, by_hand(model.hidden(ids)[mask]))
+    server = threading.Thread(target=model, args=padded(1))
+
+    def meet(*_):
+        if threading.current_thread() is server:
+            both_inside.wait(60)
+            is_done.wait(60)
+        else:
+            server.start()
+            both_inside.wait(60)
+
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer, model.table.register_forward_hook(meet):
+        model(ids, mask)
+        is_done.set()
+        server.join()
+        assert_near(gradients(model, regularizer.penalty()), expected)
 
 
 def test_one_encoder_for_two_texts_pools_the_real_rows_of_both(size):
