@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ebr_lightning.centering.learned import Writes, count_learned, predicts
 from ebr_lightning.centering.limit import HyperplaneLayer
 from ebr_lightning.tracing import Layers, Listener, Plan, Tracer, Verdict
+from ebr_lightning.tracing.masks import mask_of
 from ebr_lightning.tracing.plan import NOT_LAYERS
 from ebr_lightning.tracing.selection import as_selectors, matching
 from ebr_lightning.tracing.tape import Weights
@@ -29,8 +30,8 @@ def find_sites(
     layers: Layers | None,
     noted: Mapping[nn.Module, Writes],
     targets: object,
-) -> tuple[dict[Any, Verdict], list[Any]]:
-    """The modules that can be centered and are new or named, each with its activation; and the new heads."""
+) -> tuple[dict[Any, Verdict], dict[Any, Tensor | None], list[Any]]:
+    """The modules that can be centered and are new or named, with their verdicts; masks; and new heads."""
     ran: dict[Any, None] = {}
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
@@ -57,7 +58,10 @@ def find_sites(
     # Rescaling a tied weight would change its other owner too, such as an embedding.
     owners = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
     free = [layer for layer in trainable[len(learned) :] if owners[layer.weight] == 1]
-    return sites, _heads(plan, sites, free)
+    # A layer that runs twice is centered on its first call.
+    calls = [(plan.verdicts.get(call.index), call) for call in reversed(tracer.watcher.tape.calls)]
+    masks = {each.source.module: mask_of(each, call) for each, call in calls if each and not each.is_routed}
+    return sites, masks, _heads(plan, sites, free)
 
 
 def _heads(plan: Plan, sites: Collection[Any], candidates: list[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ebr_lightning._core.checks import check_choice
 from ebr_lightning._core.isolation import isolated, unwrapped
+from ebr_lightning._core.masks import row_mask
 from ebr_lightning._core.pause import paused
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.centering.learned import Writes
@@ -82,7 +83,7 @@ def center(
     """`center_hyperplanes`, for a caller that ran `note_writes` earlier."""
     with torch.no_grad():
         with isolated(model, rewrites_weights=True):
-            sites, heads = find_sites(model, run, layers, noted, targets)
+            sites, masks, heads = find_sites(model, run, layers, noted, targets)
         moved = [parameter for module in sites for parameter in module.parameters()]
         with (
             isolated(model, rewrites_weights=True),
@@ -93,7 +94,8 @@ def center(
             pending = dict(sites)
             for module in sites:
                 _orthogonalize(module)
-                hooks.enter_context(module.register_forward_hook(functools.partial(_center, pending)))
+                hook = functools.partial(_center, pending, masks.get(module))
+                hooks.enter_context(module.register_forward_hook(hook))
             outputs = run()
         # A centered net's output is near 1 in size. What stays of that random start swamps small targets.
         # A model that scales its own output down needs less of this.
@@ -127,7 +129,9 @@ def _orthogonalize(layer: HyperplaneLayer) -> None:
     layer.weight.copy_((basis.T if is_wide else basis).reshape(layer.weight.shape))
 
 
-def _center(pending: dict[Any, Verdict], layer: Any, inputs: object, z: Tensor) -> Tensor:
+def _center(
+    pending: dict[Any, Verdict], mask: Tensor | None, layer: Any, inputs: object, z: Tensor
+) -> Tensor:
     """Rescales and shifts `layer`, and returns its new output, so that one pass serves all layers."""
     verdict = pending.pop(layer, None)
     if verdict is None:  # a layer that runs twice is centered on its first input
@@ -135,6 +139,8 @@ def _center(pending: dict[Any, Verdict], layer: Any, inputs: object, z: Tensor) 
     axis = z.ndim - (layer.weight.ndim - 1)
     neurons_last = _widened(z.movedim(axis, -1))
     rows = neurons_last.reshape(-1, z.shape[axis])
+    if mask is not None and (is_real := row_mask(mask, z, axis)) is not None:
+        rows = rows[is_real.flatten()]
     if len(rows) < _MIN_ROWS:
         raise ValueError(f"Centering needs {_MIN_ROWS} rows or more, but {verdict.name} saw {len(rows)}.")
     spread, mean = torch.std_mean(rows, dim=0)

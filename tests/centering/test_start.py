@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ebr_lightning import CenteringCallback, EBRCallback, StepLimit, center_hyperplanes
+from tests.tracing.test_masks import Tokens, padded
 from tests.trainer.harness import (
     Net,
     assert_same_weights,
@@ -289,3 +290,10 @@ def test_two_ranks_equal_one_process_centered_on_the_first_ranks_batch(monkeypat
             expected.loss(batch).backward()
             optimizer.step()
     assert_same_weights(model, expected)
+
+
+def test_padding_is_left_out():
+    model, (ids, mask) = Tokens(), padded(0)
+    center_hyperplanes(model, lambda: model(ids * mask, mask))
+    spread, mean = torch.std_mean(model.hidden(ids)[mask], 0)
+    torch.testing.assert_close(torch.stack([spread, mean]), torch.ones(2, 6))
