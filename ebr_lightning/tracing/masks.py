@@ -53,7 +53,7 @@ def as_taken(mask: Mask | None, mask_shape: Sequence[int], tap: Tap, site: Site,
         return mask
     # The rows may be sequence-first. With as many tokens as samples, only the module or earlier batches tell.
     known = site.host.sequence_first_widths
-    if samples != tokens or any(_takes_sequence_first(module) for _, module in site.host.lineage[-2:]):
+    if samples != tokens or any(_takes_sequence_first(module) for _, module in site.host.lineages[0][-2:]):
         known.add(site.width)
     return mask.t() if site.width in known else mask
 

@@ -2,14 +2,14 @@
 
 import difflib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
-from ebr_lightning.tracing.taps import Tap
+from ebr_lightning.tracing.taps import Lineage, Tap, children_of
 
 Selector = str | type[nn.Module] | Callable[[str, nn.Module], bool]
 # LightningCLI can write a list of names back to its config only if that type is spelled out.
@@ -40,14 +40,12 @@ def check_selector(selector: object, option: str) -> None:
 def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
     """The taps that `selector` picks. A name, glob or type also picks all that lies inside a match."""
     check_selector(selector, option)
-    # A module's own name, such as "head[1]", is never read as a glob.
-    found = [tap for tap in taps if any(name == selector for name, _ in tap.lineage)]
-    found = found or [tap for tap in taps if _picks(selector, tap)]
-    # YAML can give a type or a function only by its path, as "torch.nn.Tanh".
-    if not found and isinstance(selector, str):
-        home, _, name = selector.rpartition(".")
-        if isinstance(named := getattr(sys.modules.get(home), name, None), type | FunctionType):
-            found = [tap for tap in taps if _picks(named, tap)]
+    found = []
+    for test in _readings(selector):
+        found = [tap for tap in taps if any(map(test, tap.lineages))]
+        # One ReLU may serve many blocks. Picking it for one of them would pick the layers of all.
+        if found := [tap for tap in found if tap.is_source or all(map(test, tap.lineages))] or found:
+            break
     if not found:
         names = [tap.name for tap in taps if tap.name]
         close = difflib.get_close_matches(str(selector), names, n=5, cutoff=0.3) or names[:5]
@@ -58,10 +56,18 @@ def matching(selector: Selector, taps: Sequence[Tap], option: str) -> list[Tap]:
     return found
 
 
-def _picks(selector: Selector, tap: Tap) -> bool:
+def _readings(selector: Selector) -> Iterator[Callable[[Lineage], bool]]:
+    """The ways to read `selector` as a test of a module's place. The first that picks anything counts."""
     if isinstance(selector, str):
-        return any(fnmatchcase(name, selector) for name, _ in tap.lineage)
-    if isinstance(selector, type):
-        return any(isinstance(module, selector) for _, module in tap.lineage)
-    # A predicate such as `"head" not in name` is true of every container, and would pick all.
-    return not tap.is_container and selector(tap.name, tap.module)
+        # A module's own name, such as "head[1]", is never read as a glob.
+        yield lambda lineage: any(name == selector for name, _ in lineage)
+        yield lambda lineage: any(fnmatchcase(name, selector) for name, _ in lineage)
+        # YAML can give a type or a function only by its path, as "torch.nn.Tanh".
+        home, _, name = selector.rpartition(".")
+        if isinstance(named := getattr(sys.modules.get(home), name, None), type | FunctionType):
+            yield from _readings(named)
+    elif isinstance(selector, type):
+        yield lambda lineage: any(isinstance(module, selector) for _, module in lineage)
+    else:
+        # A predicate such as `"head" not in name` is true of every container, and would pick all.
+        yield lambda lineage: not children_of(lineage[-1][1]) and selector(*lineage[-1])

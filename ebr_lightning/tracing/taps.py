@@ -40,6 +40,7 @@ class Runner(Protocol):
     decoder_mask: Tensor | None
     masks_differ: bool
     follows_calls: bool
+    steps: int
     gauge: Tensor | None
 
     @property
@@ -57,16 +58,17 @@ class Tap(Patch):
     """One module's stand-in. A *source* is a module with weights of its own, such as a `Linear`.
 
     Args:
-        lineage: The name and module of each block around this module, the model first and itself last.
+        lineages: For each place where the model holds this module: the name and module of each block around
+            it, the model first and itself last. The first place names it.
         sees_no_grad: Whether passes without gradients go to the tracer too.
     """
 
-    def __init__(self, lineage: Lineage, tracer: Runner, sees_no_grad: bool) -> None:
-        self.lineage, self.tracer, self.sees_no_grad = lineage, tracer, sees_no_grad
-        self.name, self.module = _, module = lineage[-1]
+    def __init__(self, lineages: list[Lineage], tracer: Runner, sees_no_grad: bool) -> None:
+        self.lineages, self.tracer, self.sees_no_grad = lineages, tracer, sees_no_grad
+        self.name, self.module = _, module = lineages[0][-1]
         super().__init__(module, "forward")
         self.kind = kind_of_module(module)
-        self.is_container = bool(_children(module))
+        self.is_container = bool(children_of(module))
         self.is_activation = self.kind is not None or _is_stock_activation(module)
         self.is_norm = isinstance(module, NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
         self._tables = [
@@ -150,10 +152,10 @@ class Tap(Patch):
 def make_taps(model: nn.Module, tracer: Runner, sees_no_grad: bool) -> list[Tap]:
     """A tap for each module that has weights or may call an activation, and first for the model itself."""
     taps = {
-        module: _tap_class(type(module))(lineage, tracer, sees_no_grad)
-        for module, lineage in _lineages((("", model),), {}).items()
+        module: _tap_class(type(module))(lineages, tracer, sees_no_grad)
+        for module, lineages in _lineages((("", model),), {}).items()
         # What torch.compile returns keeps its compiled code in `forward`.
-        if not any(key == "_orig_mod" for key, _ in _children(module))
+        if not any(key == "_orig_mod" for key, _ in children_of(module))
     }
     for tap in taps.values():
         children: Any = tap.module if _is_plain_sequential(tap.module) else ()
@@ -175,20 +177,19 @@ def why_unreachable(tap: Tap) -> str | None:
     return None if tap.kind else next(reasons, None)
 
 
-def _lineages(lineage: Lineage, found: dict[nn.Module, Lineage]) -> dict[nn.Module, Lineage]:
-    """Adds the last module of `lineage` to `found`, and all inside it. A shared one keeps its first name."""
+def _lineages(lineage: Lineage, found: dict[nn.Module, list[Lineage]]) -> dict[nn.Module, list[Lineage]]:
+    """Adds the last module of `lineage` to `found`, and all inside it."""
     name, module = lineage[-1]
     if isinstance(module, nn.DataParallel):
         raise TypeError("nn.DataParallel runs copies of the model that cannot be followed. Use DDP.")
-    if module not in found:
-        found[module] = lineage
-        for key, child in _children(module):
-            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, nn.parallel.DistributedDataParallel)
-            _lineages((*lineage, (name if is_wrapped else f"{name}.{key}".lstrip("."), child)), found)
+    found.setdefault(module, []).append(lineage)
+    for key, child in children_of(module):
+        is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, nn.parallel.DistributedDataParallel)
+        _lineages((*lineage, (name if is_wrapped else f"{name}.{key}".lstrip("."), child)), found)
     return found
 
 
-def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """The children that are layers in their own right, and not parts of this module."""
     if isinstance(module, nn.MultiheadAttention | torch.jit.ScriptModule):
         return []
@@ -200,7 +201,9 @@ def _is_stock(module: nn.Module) -> bool:
     forward = inspect.getattr_static(type(module), "forward", None)
     home = getattr(forward, "__module__", None) or ""
     return (
-        home.startswith("torch.nn.modules.") and not is_replaced(module, "forward") and not _children(module)
+        home.startswith("torch.nn.modules.")
+        and not is_replaced(module, "forward")
+        and not children_of(module)
     )
 
 
@@ -209,7 +212,7 @@ def _is_plain_sequential(module: nn.Module) -> bool:
     is_plain = all(
         inspect.getattr_static(type(module), name, None) is vars(nn.Sequential)[name] for name in methods
     )
-    return is_plain and bool(_children(module))
+    return is_plain and bool(children_of(module))
 
 
 def _is_stock_activation(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
@@ -65,6 +66,8 @@ class Tracer:
         Each run of a graph gets a copy. After backward, the copy's gradient has one number for each
         activation: the sum of the magnitudes of the gradient of that activation's output.
         """
+        self.steps = 0
+        """How often any thread has called `rewind`."""
         selectors = [] if layers is None else as_selectors(layers)
         if layers is not None:
             chosen = {tap for each in selectors for tap in matching(each, self.taps, "layers")}
@@ -113,7 +116,8 @@ class Tracer:
     def rewind(self) -> None:
         """Starts this thread on an empty tape, with no masks."""
         watcher = self._threads.watcher
-        watcher.tape = watcher.new_tape()
+        watcher.tape, watcher.expiry = watcher.new_tape(), math.inf
+        self.steps += 1
         self._set_masks(None, None)
 
     def plan(self, ignored: Collection[Tap] = ()) -> Plan:

@@ -40,6 +40,7 @@ from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights,
 from ebr_lightning.tracing.taps import Tap
 
 _TOP_K = Kind("topk")
+_STEPS_KEPT = 8
 
 
 class Place(NamedTuple):
@@ -66,6 +67,8 @@ class Watcher:
     ) -> None:
         self.root, self.owners, self.listener, self._is_scoped = root, owners, listener, scoped
         self.tape = self.new_tape()
+        self.expiry = float(_STEPS_KEPT)
+        """The step at which the tape is dropped, if this thread only serves the model and never rewinds."""
         self.host = root
         """The innermost module that is running."""
         self.host_region: object = None
@@ -94,6 +97,8 @@ class Watcher:
         self.host, self.host_region, self._depth = self.root, checkpoint_region(), 0
         if self.is_recomputing or not (is_scope or not self._is_scoped) or not self.listener.is_listening():
             return self.is_recomputing
+        if (steps := self.root.tracer.steps) >= self.expiry:
+            self.tape, self.expiry = self.new_tape(), steps + _STEPS_KEPT
         self.listener.pass_begins(self)
         return True
 

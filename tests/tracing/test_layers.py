@@ -407,6 +407,22 @@ def test_either_branch_picks_the_layer_where_they_meet(option, branch, size):
     assert check(model, x, **options).splitlines()[2].startswith("shortcut ")
 
 
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [("0", ["0.0"]), ("0.*", ["0.0"]), ("1", ["1.0"]), ("0.1", ["0.0", "1.0"]), (nn.ReLU, ["0.0", "1.0"])],
+)
+def test_a_block_does_not_pick_the_others_that_share_its_activation(layers, expected):
+    shared = nn.ReLU()
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(5, 5), shared) for _ in range(2)], nn.Linear(5, 1))
+    assert [each.name for each in diagnose(model, [torch.randn(9, 5)], layers=layers).layers] == expected
+
+
+def test_a_shared_block_can_be_picked_at_any_of_its_places():
+    block = nn.Sequential(nn.Linear(5, 5), nn.ReLU())
+    model = nn.Sequential(nn.Sequential(block), nn.Sequential(block), nn.Linear(5, 1))
+    assert [each.name for each in diagnose(model, [torch.randn(9, 5)], layers="1").layers] == ["0.0.0"]
+
+
 def test_a_name_with_brackets_is_no_glob():
     model = nn.Sequential()
     for name in ("head[1]", "head1"):

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,6 +58,20 @@ def test_another_thread_serves_the_model_during_a_pass(context):
     assert_near(actual, gradients(reference, reference.loss(BATCH)))
     make_trainer(callbacks=[EBRCallback(**SETTINGS), HealthMonitor(1)]).fit(model, loader())
     assert_same_weights(model, trained(Net, "hand"))
+
+
+def test_a_thread_that_serves_with_gradients_on_does_not_pile_up_its_passes():
+    model, inputs = Net(), []
+
+    def serve():
+        inputs.append(weakref.ref(x := BATCH[0] + 1))
+        model(x)
+
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer, ThreadPoolExecutor(1) as pool:
+        for _ in range(40):
+            pool.submit(serve).result()
+            (model.loss(BATCH) + regularizer.penalty()).backward()
+        assert sum(each() is not None for each in inputs) <= 8
 
 
 def test_pausing_one_thread_leaves_the_others_watched():
