@@ -29,9 +29,6 @@ PENALTY = Cure(
 
 def restart(c: Columns, start: int) -> Cure:
     """Advises new weights for a layer and all that it leads to. Others may be pretrained, and are kept."""
-    # A drift is measured against the first layer, so one that shows in the second may stem from the first.
-    if len(c.parents[start]) == 1 and c.is_first[c.parents[start][0]]:
-        (start,) = c.parents[start]
     places = c.reaches[start].nonzero()[0].tolist()
     layers, stop = [c.layers[at] for at in places], places[-1] + 1
     is_all, listed = len(layers) == len(c.layers), repr([layer.name for layer in layers])
@@ -48,3 +45,14 @@ def restart(c: Columns, start: int) -> Cure:
     return (
         Cure("Start the whole model afresh, with PyTorch's own weights.", _RESET) if is_all else Cure(change)
     )
+
+
+def restart_drift(c: Columns, start: int) -> Cure:
+    """A drift is measured against the first layer, so one that shows in the second may stem from the first.
+
+    That layer starts afresh too, unless it also feeds others, which would then be wiped with it.
+    """
+    parents = c.parents[start]
+    is_second = len(parents) == 1 and c.is_first[parents[0]]
+    is_only_child = is_second and c.reaches[parents[0]].sum() == c.reaches[start].sum() + 1
+    return restart(c, parents[0] if is_only_child else start)

@@ -118,7 +118,7 @@ def _exploding(c: Columns) -> Iterator[_Suspect]:
     # layer counts only if its values exceed what its own weights explain.
     is_huge = c.magnitude > np.maximum(50, 6 * np.nan_to_num(c.gain, nan=50, posinf=0))
     for places, first in c.where(c.with_lead_up(is_huge, c.magnitude > 5)):
-        peak, cure = places[c.magnitude[places].argmax()], cures.restart(c, places[0])
+        peak, cure = places[c.magnitude[places].argmax()], cures.restart_drift(c, places[0])
         summary = f"The signal explodes from layer {first.name} on, to a size of {c.magnitude[peak]:.3g}."
         is_on_path = c.reaches[places[0]] | c.reaches[:, places[0]]
         if (silent := (c.silent >= _BLOCKED) & c.has_rows & is_on_path).any():
@@ -179,7 +179,7 @@ def _vanishing(c: Columns) -> Iterator[_Suspect]:
     for places, first in c.where(c.with_lead_up(is_lost, is_fading)):
         summary = f"The signal vanishes from layer {first.name} on, to a scale of {c.scale[places[-1]]:.2g}."
         cause = f"Each layer passes on only a part of its input. {_weights_of(first)}".strip()
-        yield _Suspect("vanishing", places, summary, cause, cures.restart(c, places[0]))
+        yield _Suspect("vanishing", places, summary, cause, cures.restart_drift(c, places[0]))
 
 
 def _low_rank(c: Columns) -> Iterator[_Suspect]:
@@ -195,7 +195,7 @@ def _low_rank(c: Columns) -> Iterator[_Suspect]:
     for places, first in c.where(c.with_lead_up(is_low, rank < best / 2)):
         summary = f"The effective rank collapses from layer {first.name} on, to {rank[places].min():.1f}."
         cause = "Its weights are of low rank, or many layers have drawn all samples into one direction."
-        yield _Suspect("collapsed_rank", places, summary, cause, cures.restart(c, places[0]))
+        yield _Suspect("collapsed_rank", places, summary, cause, cures.restart_drift(c, places[0]))
 
 
 def _weights_of(layer: LayerHealth) -> str:

@@ -228,3 +228,23 @@ def test_the_cure_of_one_tower_spares_the_other():
     assert finding.fault == "vanishing"
     torch.testing.assert_close(model.right.state_dict(), spared, rtol=0, atol=0)
     assert found_in(model, names["x"]) == []
+
+
+def test_a_dead_second_layer_is_cured_without_the_first():
+    model = altered(he(mlp(3, 32)), bias=filled(-20), which=slice(1, 2))
+    spared = model[0].weight.clone()
+    (finding,), names = follow_advice(model, torch.randn(64, 196))
+    assert (finding.fault, finding.layers[0]) == ("dead", "2")
+    assert torch.equal(model[0].weight, spared)
+    assert found_in(model, names["x"]) == []
+
+
+def test_the_cure_of_a_head_spares_the_trunk_and_the_other_head():
+    heads = Towers(he(mlp(2, 32, inputs=32)), he(mlp(2, 32, inputs=32)), are_joined=False)
+    heads.left[0].weight.data *= 1e-7
+    model = nn.Sequential(nn.Linear(196, 32), nn.ReLU(), heads)
+    spared = copy.deepcopy([model[0].state_dict(), heads.right.state_dict()])
+    (finding,), names = follow_advice(model, torch.randn(64, 2, 196))
+    assert (finding.fault, finding.layers[0]) == ("vanishing", "2.left.0")
+    torch.testing.assert_close([model[0].state_dict(), heads.right.state_dict()], spared, rtol=0, atol=0)
+    assert found_in(model, names["x"]) == []
