@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypedDict, get_args
 
+from torch import nn
+
 from ebr_lightning._core.checks import check_choice, check_count, check_integer, check_number
 
 StructureName = Literal["kfac", "diagonal", "full", "trace"]
@@ -59,3 +61,14 @@ class FisherOptions:
             plain("class_dim", check_integer("class_dim", self.class_dim))
         if self.class_dim == 0:
             raise ValueError("class_dim cannot be 0, where the outputs have their samples.")
+
+
+def chosen_model(module: nn.Module, name: str | None) -> nn.Module:
+    """The submodule that a callback's option `model` names, or else `module` itself."""
+    try:
+        return module.get_submodule(name or "")
+    except AttributeError as error:
+        children = [child for child, _ in module.named_children()]
+        raise ValueError(
+            f"model={name!r} names no submodule. The module's children are {children}."
+        ) from error

@@ -17,7 +17,7 @@ from ebr_lightning._core.isolation import unwrapped
 from ebr_lightning._core.patching import patched
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning.fisher import Batch
-from ebr_lightning.fisher.options import LikelihoodName
+from ebr_lightning.fisher.options import LikelihoodName, chosen_model
 from ebr_lightning.geometry.options import checked
 from ebr_lightning.geometry.passes import ForwardPass, twice_differentiable
 from ebr_lightning.trainer.injection import PenaltyCallback, is_due
@@ -182,7 +182,7 @@ class PassCallback(GeometryCallback):
     def _candidates(self, pl_module: LightningModule) -> list[nn.Module]:
         """The modules whose outputs may be the predictions. Only the outermost call of these counts."""
         if self.model is not None:
-            return [unwrapped(pl_module.get_submodule(self.model))]
+            return [unwrapped(chosen_model(pl_module, self.model))]
         trainable = {parameter for parameter in pl_module.parameters() if parameter.requires_grad}
         return [
             pl_module,

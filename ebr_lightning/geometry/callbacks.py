@@ -13,6 +13,7 @@ from ebr_lightning._core.checks import check_count, check_format_version
 from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.graph import leaves_of
 from ebr_lightning.centering.marks import centered_layers, mark_centered
+from ebr_lightning.fisher.options import chosen_model
 from ebr_lightning.geometry.callback import GeometryCallback, PassCallback, PassKeywords
 from ebr_lightning.geometry.damped import curvature_penalty
 from ebr_lightning.geometry.divergences import distillation_kl, perturbation_kl
@@ -198,7 +199,7 @@ class PacBayesCallback(GeometryCallback):
         self._is_prior_centered = is_first_version and self.prior is None and "CenteringCallback" in states
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
-        model = pl_module.get_submodule(self.model or "")
+        model = chosen_model(pl_module, self.model)
         # No batch has been seen yet, so `CenteringCallback` has not let this run's data into the weights.
         if self.prior is None:
             if trainer.global_step or centered_layers(model):
@@ -222,7 +223,7 @@ class PacBayesCallback(GeometryCallback):
     ) -> Tensor | None:
         if loss is None or self.prior is None or not self.is_due(trainer):
             return None
-        model = pl_module.get_submodule(self.model or "")
+        model = chosen_model(pl_module, self.model)
         if not pl_module.automatic_optimization:
             # A step may have several losses, and the penalty belongs only to one that trains this model.
             trained = leaves_of(loss).difference(ignored)

@@ -13,7 +13,7 @@ from ebr_lightning._core.batches import check_has_forward, copied, default_input
 from ebr_lightning._core.checks import check_type
 from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.isolation import awaits_first_call, unwrapped
-from ebr_lightning.fisher.options import FisherKeywords, FisherType, StructureName
+from ebr_lightning.fisher.options import FisherKeywords, FisherType, StructureName, chosen_model
 from ebr_lightning.metrics import FisherInformation
 from ebr_lightning.monitors.base import Monitor
 from ebr_lightning.monitors.history import TOTAL, Measurement
@@ -73,7 +73,7 @@ class FisherMonitor(Monitor):
         self._deferred = None
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        model = pl_module.get_submodule(self.model)
+        model = chosen_model(pl_module, self.model)
         check_has_forward(model, "name the network in FisherMonitor(model=...)")
         if self.on == "train":
             self._metric.reset()  # A batch that the module skipped was never measured, and left its sums.
@@ -99,7 +99,7 @@ class FisherMonitor(Monitor):
             norms = self._metric.to(pl_module.device).compute()
         self._metric.reset()
         measurement: dict[str, dict[str, float]] = {}
-        model = unwrapped(pl_module.get_submodule(self.model))
+        model = unwrapped(chosen_model(pl_module, self.model))
         order = {name: i for i, (name, _) in enumerate(model.named_modules())}
         for key in sorted(norms, key=lambda key: order.get(key.partition("/")[2], len(order))):
             quantity, is_layer, layer = key.partition("/")

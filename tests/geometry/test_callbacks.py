@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from ebr_lightning import CenteringCallback, EBRCallback, geometry
+from ebr_lightning import CenteringCallback, EBRCallback, FisherMonitor, geometry
 from tests.fisher.models import Net
 from tests.geometry.harness import PENALTIES, Classifier, callback_for
 from tests.monitors.test_fisher import from_yaml
@@ -293,8 +293,6 @@ class TwoParts(Classifier):
 def test_mistakes_are_named():
     with pytest.raises(RuntimeError, match="Pass model='name'"):
         fit(TwoParts(), [callback_for("trace")])
-    with pytest.raises(AttributeError, match="typo"):
-        fit(Classifier(), [callback_for("trace", model="typo")])
     with pytest.raises(TypeError, match=r"PerturbationKLCallback.* missing .*'spread'"):
         geometry.PerturbationKLCallback()
     with pytest.raises(TypeError, match="'probs'"):
@@ -359,6 +357,13 @@ def test_a_callback_is_set_up_from_yaml(name):
     )
     assert (callback.strength, callback.every_n_steps) == (strength, 3)
     assert repr(callback.options) == repr(callback_for(name).options)
+
+
+@pytest.mark.parametrize("name", ["trace", "pac_bayes", "monitor"])
+def test_a_misspelt_model_is_named(name):
+    callback = FisherMonitor(model="nett") if name == "monitor" else callback_for(name, model="nett")
+    with pytest.raises(ValueError, match=r"model='nett' names no submodule.*\['net'\]"):
+        fit(Classifier(), [callback], max_steps=1)
 
 
 def test_a_prior_is_set_from_yaml_as_a_file(tmp_path):
