@@ -145,8 +145,7 @@ class LoopRegularizer:
     def _find_trained_layers(self) -> None:
         self._taps = {}
         for optimizer in self._optimizers:
-            trained = set(parameters_of(optimizer))
-            if taps := {tap for tap in self._engine.tracer.taps if not trained.isdisjoint(tap.parameters())}:
+            if taps := self._engine.tracer.taps_holding(set(parameters_of(optimizer))):
                 self._taps[optimizer] = taps
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:

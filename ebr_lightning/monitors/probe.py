@@ -67,7 +67,7 @@ class Probe(Listener):
         # Where layers with masks of their own meet, only the plan can tell whose mask applies. Both tensors
         # are then kept whole until the pass is over.
         must_wait = source is None and self.tracer.masks_differ
-        mask = mask_for(source, site, z.shape)
+        mask = mask_for(watcher, source, site, z.shape)
         before = z.detach().clone() if must_wait else self._see(site, z, mask, is_input=True)
         y = output = activate(z)
         if site.kind.name == "topk":  # It returns only the winners. The other neurons' output is zero.

@@ -67,9 +67,6 @@ class Chooser:
             *[call.kept and call.kept.form for call in calls],
             *[(index, shape, mask.shape) for index, shape, _, mask in calls if mask is not None],
         )
-        if tracer.masks_differ:
-            masks = [getattr(tap.own_mask, "shape", None) for tap in tracer.taps]
-            key += (*masks, *[call.shape for call in calls])
         if (choice := self._known.get(key)) is None:
             if len(self._known) >= _MAX_CHOICES:
                 self._known.clear()

@@ -11,7 +11,7 @@ from ebr_lightning._core.private import version_of
 from ebr_lightning.regularizer.recorder import Recorder
 from ebr_lightning.regularizer.table import Layer
 from ebr_lightning.tracing import Call, Form, Verdict
-from ebr_lightning.tracing.masks import mask_of, rows_of
+from ebr_lightning.tracing.masks import MasksByTap, mask_of, rows_of
 
 
 class Pick(NamedTuple):
@@ -83,13 +83,13 @@ def _runs(picks: Sequence[Pick], calls: Sequence[Call]) -> list[Run]:
         if (run := ends.pop((id(tensor), start), None)) is None:
             runs.append(run := [])
         run.append(pick)
-        if start is not None and not pick.verdict.site.host.tracer.masks_differ:
+        if start is not None and type(calls[pick.position].mask) is not MasksByTap:
             ends[id(tensor), start + pick.layer.width] = run
     return runs
 
 
 def _is_irregular(pick: Pick, calls: Sequence[Call]) -> bool:
     """Whether its kept tensor has a mask, several neuron axes, or other calls in it."""
-    (host, _, axes, _), (is_sums, start, _) = pick.verdict.site, pick.form
-    has_mask = calls[pick.position].mask is not None or host.tracer.masks_differ
+    (is_sums, start, _), axes = pick.form, pick.verdict.site.axes
+    has_mask = calls[pick.position].mask is not None
     return start is not None or (not is_sums and (has_mask or len(axes) > 1))

@@ -92,7 +92,7 @@ class Recorder(Listener):
         is_wanted = source is None or source.selected or host.selected
         if not torch.is_grad_enabled():
             with DisableTorchFunction():
-                deferred = self._debts.defer(watcher, site, mask_for(source, site, z.shape))
+                deferred = self._debts.defer(watcher, site, mask_for(watcher, source, site, z.shape))
                 kept = Kept(deferred.sums(z), SUMS, deferred=deferred) if is_wanted else None
             return activate(z), kept
         if not (is_wanted and z.requires_grad):
@@ -102,7 +102,7 @@ class Recorder(Listener):
         # With a mask for each block, only the plan can say whose mask applies where several layers meet.
         is_large = worth_fusing(z) and (source is not None or not host.tracer.masks_differ)
         if is_large:
-            mask = mask_for(source, site, z.shape)
+            mask = mask_for(watcher, source, site, z.shape)
             y, sums, guard = self._large(watcher, site, place, mask, z, activate)
             if sums is not None:
                 return y, Kept(sums, SUMS, was_freed, guard=guard)

@@ -1,6 +1,6 @@
 """Which mask applies to a layer, and what becomes of a layer that it does not fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Size, Tensor, nn
@@ -17,6 +17,13 @@ UNMASKED = "all rows count, as the attention_mask does not fit them"
 Mask = TypeVar("Mask", bound=Any)
 
 _NO_LABEL = -100  # what PyTorch's losses ignore, and so what targets are padded with
+
+
+class MasksByTap(dict[Tap, Tensor | None]):
+    """Takes the place of the one mask for all layers, if the `mask` option has given a dict."""
+
+    shape: Hashable
+    """Equal for dicts with the same keys and shapes."""
 
 
 def attention_mask_of(batch: Any) -> Tensor | None:
@@ -42,9 +49,9 @@ def mask_in_call(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Tensor | None
     return tap.tracer.mask if kwargs.get("encoder_hidden_states") is None else tap.tracer.decoder_mask
 
 
-def as_taken(mask: Mask | None, mask_shape: Sequence[int], tap: Tap, site: Site, shape: Size) -> Mask | None:
+def as_taken(mask: Mask, mask_shape: Sequence[int], tap: Tap, site: Site, shape: Size) -> Mask | None:
     """The mask for all layers, as a layer of this shape takes it. `mask` may be a node of a graph."""
-    if mask is None or not tap.tracer.follows_calls or isinstance(site.axes, str):
+    if not tap.tracer.follows_calls or isinstance(site.axes, str):
         return mask
     if site.axes[-1] < -2:  # The default mask is about tokens, and an image's height matches it by chance.
         return None
@@ -58,20 +65,21 @@ def as_taken(mask: Mask | None, mask_shape: Sequence[int], tap: Tap, site: Site,
     return mask.t() if site.width in known else mask
 
 
-def mask_for(source: Tap | None, site: Site, shape: Size) -> Tensor | None:
+def mask_for(watcher: Any, source: Tap | None, site: Site, shape: Size) -> Tensor | None:
     """The mask of a layer that is running now."""
-    return _mask((site.host, source or site.host), site, shape, site.host.tracer.mask)
+    return _taken_from(watcher.mask, (source or site.host,), site, shape)
 
 
 def mask_of(verdict: Verdict, call: Call) -> Tensor | None:
     """The mask of a layer that has run. Only the plan knows whose it is, where several layers meet."""
-    return _mask((verdict.site.host, *verdict.sources), verdict.site, call.shape, call.mask)
+    return _taken_from(call.mask, verdict.sources, verdict.site, call.shape)
 
 
-def _mask(taps: Sequence[Tap], site: Site, shape: Size, common: Tensor | None) -> Tensor | None:
-    if site.host.tracer.masks_differ:
-        return next((tap.own_mask for tap in reversed(taps) if tap.own_mask is not None), None)
-    return None if common is None else as_taken(common, common.shape, site.host, site, shape)
+def _taken_from(masks: Any, sources: Sequence[Tap], site: Site, shape: Size) -> Tensor | None:
+    if type(masks) is MasksByTap:
+        found = map(masks.get, (*reversed(sources), site.host))
+        return next((mask for mask in found if mask is not None), None)
+    return None if masks is None else as_taken(masks, masks.shape, site.host, site, shape)
 
 
 def rows_of(z: Tensor, axes: tuple[int, ...], mask: Tensor | None) -> tuple[Tensor, int, Tensor | None]:

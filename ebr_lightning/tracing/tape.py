@@ -106,8 +106,8 @@ class Call(NamedTuple):
     shape: Size
     kept: Any
     """Whatever the listener keeps of it."""
-    mask: Tensor | None
-    """The mask that applied to all layers when it ran."""
+    mask: Any
+    """`Watcher.mask` when it ran."""
 
 
 _ACTIVATION_NODE = re.compile(

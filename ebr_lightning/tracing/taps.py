@@ -92,7 +92,7 @@ class Tap(Patch):
         """Whether it is a registered activation that was seen to return a sine or a cosine."""
         self.selected = True
         self.own_mask: Tensor | None = None
-        """Its mask in this step, if the `mask` option has given a dict of them."""
+        """Its entry in `MasksByTap`. Compiled code reads it here, so that identical blocks share a graph."""
         self.sequence_first_widths: set[int] = set()
         """The widths of those of its activations whose rows were seen to have tokens before samples."""
         self.mask_position = None if self.is_whole else _mask_position(type(module))

@@ -23,7 +23,7 @@ from ebr_lightning._core.private import (
 )
 from ebr_lightning.tracing import compiled
 from ebr_lightning.tracing.listener import Listener
-from ebr_lightning.tracing.masks import attention_mask_of, decoder_mask_of, mask_in_call
+from ebr_lightning.tracing.masks import MasksByTap, attention_mask_of, decoder_mask_of, mask_in_call
 from ebr_lightning.tracing.operations import operation_of
 from ebr_lightning.tracing.plan import Plan, Planner
 from ebr_lightning.tracing.repeats import Repeater
@@ -59,7 +59,6 @@ class Tracer:
         self.decoder_mask: Tensor | None = None
         self.masks_differ = False
         """Whether layers have masks of their own, in place of one for all."""
-        self._masks_by_layer: Masks = None
         self.gauge: Tensor | None = None
         """If this is a vector of zeros that requires a gradient, compiled graphs report through it.
 
@@ -135,12 +134,14 @@ class Tracer:
 
     def set_batch(self, batch: Any) -> None:
         """Applies this batch's masks until `rewind`."""
-        masks = self._masks_of(batch)
+        masks: Any = self._masks_of(batch)
+        if not (masks is None or isinstance(masks, Tensor)):
+            masks = self._by_tap(masks)
         self._set_masks(masks, decoder_mask_of(batch) if self.follows_calls and masks is not None else None)
 
     def keep_masks_for_recomputation(self) -> None:
         """A compiled graph depends on its mask, so a checkpoint must run it again with the same one."""
-        wrap_recomputation(functools.partial(self._with_masks, self._masks()))
+        wrap_recomputation(functools.partial(self._with_masks, (self.mask, self.decoder_mask)))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -186,13 +187,9 @@ class Tracer:
                 watcher.mask = outer_mask
             watcher.leave(outer, args, output)
 
-    @never_compiled
-    def _masks(self) -> tuple[Masks, Tensor | None]:
-        return self._masks_by_layer if self.masks_differ else self.mask, self.decoder_mask
-
     @only_callees_compiled
-    def _with_masks(self, masks: tuple[Masks, Tensor | None], run: Callable[..., Any], *args: Any) -> Any:
-        outer = self._masks()
+    def _with_masks(self, masks: tuple, run: Callable[..., Any], *args: Any) -> Any:
+        outer = self._threads.watcher.mask, self.decoder_mask
         try:
             self._set_masks(*masks)
             return run(*args)
@@ -200,23 +197,24 @@ class Tracer:
             self._set_masks(*outer)
 
     @never_compiled
-    def _set_masks(self, masks: Masks, decoder_mask: Tensor | None) -> None:
-        for tap in self.taps if self.masks_differ else ():
-            tap.own_mask = None
-        watcher, self.decoder_mask = self._threads.watcher, decoder_mask
-        if masks is None or isinstance(masks, Tensor):
-            watcher.mask, self._masks_by_layer, self.masks_differ = masks, None, False
-            return
+    def _set_masks(self, masks: Any, decoder_mask: Tensor | None) -> None:
+        self._threads.watcher.mask, self.decoder_mask = masks, decoder_mask
+        differed, self.masks_differ = self.masks_differ, type(masks) is MasksByTap
+        for tap in self.taps if differed or self.masks_differ else ():
+            tap.own_mask = masks.get(tap) if self.masks_differ else None
+
+    def _by_tap(self, masks: object) -> MasksByTap:
         if not isinstance(masks, Mapping):
             raise TypeError(
                 f"mask must return a tensor, or a dict of them by layer, not {type(masks).__name__}."
             )
-        watcher.mask, self._masks_by_layer, self.masks_differ = None, masks, True
+        found = MasksByTap()
+        found.shape = tuple((pattern, getattr(mask, "shape", None)) for pattern, mask in masks.items())
         for pattern, mask in masks.items():
             if pattern not in self._mask_targets:
                 self._mask_targets[pattern] = matching(pattern, self.taps, "mask")
-            for tap in self._mask_targets[pattern]:
-                tap.own_mask = mask
+            found |= dict.fromkeys(self._mask_targets[pattern], mask)
+        return found
 
     @only_callees_compiled
     def _run_outermost(self, watcher: "_Mode", tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -80,7 +80,7 @@ class Watcher:
         """Whether a module is running that counts as one step, so that its operations are ignored."""
         self.place = Place(root, 0, False)
         self.mask: Any = None
-        """The mask for all layers that run now."""
+        """The mask for all layers that run now: a tensor, a `MasksByTap` or None."""
         self.transforms = 0
         """How many `torch.func` transforms a compiled graph has open."""
         self._depth = 0

@@ -97,6 +97,16 @@ def test_a_compiled_block_is_recomputed_with_the_mask_of_its_own_pass(given, siz
             assert_near(pool.submit(gradients, model, loss + regularizer.penalty()).result(), expected)
 
 
+def test_each_pass_keeps_the_masks_by_layer_that_it_ran_with(size):
+    model, texts = Tokens(), [padded(0), padded(1)]
+    expected = gradients(model, by_hand(torch.cat([model.hidden(ids)[mask] for ids, mask in texts])))
+    with EvidenceRegularizer(model, **SETTINGS, mask=lambda text: {"first": text[1]}) as regularizer:
+        for text in texts:
+            regularizer.set_batch(text)
+            model(text[0])
+        assert_near(gradients(model, regularizer.penalty()), expected)
+
+
 def test_a_serving_thread_keeps_its_mask_to_itself():
     model, (ids, mask), both_inside, is_done = Tokens(), padded(0), threading.Barrier(2), threading.Event()
     expected = gradients(model, by_hand(model.hidden(ids)[mask]))
