@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebr_lightning import evidence_penalty, evidence_sums, options
+from ebr_kernels import Squash, signed_sums
+from ebr_lightning import evidence_penalty, options
 from ebr_lightning.regularizer import strength
-from ebr_lightning.regularizer.measurement import OnGradient
+from ebr_lightning.regularizer.measurement import Health, OnGradient
 from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import Layer
 
@@ -34,39 +35,43 @@ class DefaultPenalties:
     def __init__(self, nets: int, is_bounded: bool, neuron_dim: int, **settings: Any) -> None:
         self.scales = [TaskScale() for _ in range(nets)]
         self.is_bounded, self.neuron_dim, self.settings = is_bounded, neuron_dim, settings
+        self.rule = options.Settings(**settings).rule(radial=False)
 
     def __call__(self, pre_activations: Sequence[Tensor], last_activation: Tensor) -> Tensor:
-        widths = [z.shape[self.neuron_dim] // len(self.scales) for z in pre_activations]
-        # In a plain chain, every layer goes by what was measured at the last one.
-        last = Layer("last", "", widths[-1], rule=None, follows_task=True, is_bounded=self.is_bounded)
+        nets, depth = len(self.scales), len(pre_activations)
+        layers = [
+            Layer(str(at), "", z.shape[self.neuron_dim] // nets, self.rule, True, self.is_bounded)
+            for at, z in enumerate(pre_activations)
+        ]
         for scale in self.scales:
             if scale.has_news:
                 scale.update(is_synced=False)
-        factors = {width: self._factors(last._replace(width=width), len(widths)) for width in set(widths)}
         total = 0
-        for z, width in zip(pre_activations, widths, strict=True):
-            default = options.default_strength(self.is_bounded, width, len(widths))
+        for z, layer in zip(pre_activations, layers, strict=True):
+            factors = torch.tensor([scale.factor(layer, depth) for scale in self.scales], dtype=torch.float64)
             total = total + scaled_penalty(
-                z, factors[width], self.neuron_dim, strength=default, **self.settings
+                z, factors, self.neuron_dim, strength=layer.strength_at(depth), **self.settings
             )
         is_due = [scale.advance() for scale in self.scales]
-        for net, shortfall in enumerate(self._shortfalls(pre_activations) if any(is_due) else ()):
-            listener = self.scales[net].measure(total, shortfall, {last: frozenset()}).listener(last, call=0)
-            last_activation.register_hook(functools.partial(self._report, listener, net))
+        if any(is_due):
+            later = {layer: frozenset(layers[at + 1 :]) for at, layer in enumerate(layers)}
+            for net, sums in enumerate(self._sums(pre_activations)):
+                health = Health(layers, self._shortfall(sums), sums)
+                # In a plain chain, every layer goes by the gradient at the last one.
+                listener = self.scales[net].measure(total, health, later).listener(layers[-1], call=0)
+                last_activation.register_hook(functools.partial(self._report, listener, net))
         return total
 
-    def _factors(self, layer: Layer, depth: int) -> Tensor:
-        return torch.tensor([scale.factor(layer, depth) for scale in self.scales], dtype=torch.float64)
-
     @torch.no_grad()
-    def _shortfalls(self, pre_activations: Sequence[Tensor]) -> Tensor:
-        """For each net, the mean share of the threshold that a neuron's weaker side lacks."""
-        rule, shares = options.Settings(**self.settings).rule(radial=False), []
-        for z in pre_activations:
-            required = rule.threshold + rule.threshold_fraction * z.numel() / z.shape[self.neuron_dim]
-            weaker = torch.minimum(*evidence_sums(z, self.neuron_dim))
-            shares.append((1 - weaker / required).relu().view(len(self.scales), -1))
-        return torch.cat(shares, 1).mean(1)
+    def _sums(self, pre_activations: Sequence[Tensor]) -> Tensor:
+        """For each net, its [3, neurons] sums: positive evidence, negative evidence and rows."""
+        sums = [signed_sums(z, self.neuron_dim, Squash()) for z in pre_activations]
+        return torch.cat([each.unflatten(1, (len(self.scales), -1)) for each in sums], 2).transpose(0, 1)
+
+    def _shortfall(self, sums: Tensor) -> Tensor:
+        """The mean share of the threshold that a neuron's weaker side lacks."""
+        required = self.rule.threshold + self.rule.threshold_fraction * sums[2]
+        return (1 - sums[:2].amin(0) / required).relu().mean()
 
     def _report(self, listener: OnGradient, net: int, gradient: Tensor) -> None:
         listener(gradient.chunk(len(self.scales), self.neuron_dim)[net].abs().sum())

@@ -13,6 +13,7 @@ from ebr_lightning._core.private import DisableTorchFunction
 from ebr_lightning._core.ranks import is_distributed
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.choice import Choice, Chooser
+from ebr_lightning.regularizer.measurement import Health
 from ebr_lightning.regularizer.ranks import AllReduce, RankSum
 from ebr_lightning.regularizer.recorder import Recorder
 from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Table
@@ -83,7 +84,7 @@ class Engine:
             tensors, masks = choice.inputs.of(calls, self.recorder)
             layers, like = choice.inputs.layers, None if tensors else self.zero()
 
-            def pooled(layers: Sequence[Layer], all_reduce: AllReduce | None) -> tuple[Tensor, Tensor]:
+            def pooled(layers: Sequence[Layer], all_reduce: AllReduce | None) -> tuple[Tensor, ...]:
                 pool, factor = weighting.pool(choice, layers, scheduled)
                 return pooled_penalty(pool, tensors, masks, factor, all_reduce, self.options.backend, like)
 
@@ -91,10 +92,12 @@ class Engine:
                 return choice.row_counts(calls), self.table.candidates()
 
             if is_synced:
-                value, shortfall = self._rank_sum(pooled, layers, choice.plan.sources, report, self.zero())
+                value, shortfall, sums = self._rank_sum(
+                    pooled, layers, choice.plan.sources, report, self.zero()
+                )
                 layers = self._rank_sum.order
             elif layers:
-                value, shortfall = pooled(layers, None)
+                value, shortfall, sums = pooled(layers, None)
             must_measure = weighting.advance()
             if not layers:
                 return self.zero()
@@ -105,7 +108,7 @@ class Engine:
                 self._batch_size_checked = bool(rows)
             self.shortfall, self._has_penalized = shortfall, True
             if must_measure and value.requires_grad:
-                weighting.measure(value, shortfall, choice, calls)
+                weighting.measure(value, Health(layers, shortfall, sums), choice, calls)
             return value
 
     def mark_constant(self, penalty: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Measures how large a loss is, from one backward pass.
+"""Measures how large a loss is, from one backward pass, and how healthy the layers were in that step.
 
 The value of a loss says little, as it may hold a constant or cross zero. Its gradient does not have that
 problem, so that is what is measured: where it enters the last penalized layers that it reaches, and so before
@@ -7,7 +7,8 @@ any penalty has been added to it.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,20 +17,55 @@ from ebr_lightning.regularizer.table import Layer
 
 OnGradient = Callable[[Tensor], None]
 
+# A bounded neuron is lost if its mean evidence on one side is beyond this.
+_SATURATED = 0.9
+
+
+class Health(NamedTuple):
+    """What `pooled_penalty` found in a step's layers."""
+
+    layers: Sequence[Layer]
+    shortfall: Tensor
+    sums: Tensor
+
+    def lost_shares(self) -> dict[Layer, float]:
+        """The share of each layer's neurons that pass no gradient: off in every row, or saturated."""
+        positive, negative, rows = self.sums.cpu()
+        table = torch.stack([positive <= 0, torch.maximum(positive, negative) > _SATURATED * rows, rows])
+        shares = {}
+        for layer, own in zip(self.layers, table.split([each.width for each in self.layers], 1), strict=True):
+            off, saturated, count = own.mean(1).tolist()
+            # In a batch of a few rows, healthy neurons are off by chance.
+            share, chance = saturated if layer.is_bounded else off, 0.5**count
+            shares[layer] = (share - chance) / (1 - chance) if share > chance else 0.0
+        return shares
+
+
+class Sample(NamedTuple):
+    """What one step says of one layer."""
+
+    size: float
+    """Of the loss's gradient."""
+    shortfall: float
+    """The mean over all layers."""
+    lost: float
+    """See `Health.lost_shares`. It is 0 for a layer that the penalty does not revive."""
+    is_bounded: bool
+
 
 class Measurement:
-    """Listens to the backward pass that `penalty` is part of. It holds a few numbers, and no graph."""
+    """Listens to the backward pass that `penalty` is part of. It holds no graph."""
 
     def __init__(
         self,
         penalty: Tensor,
-        shortfall: Tensor,
+        health: Health,
         later: Mapping[Layer, frozenset[Layer]],
         exits: Collection[Layer],
         had_no_task: bool,
     ) -> None:
         self._later, self._exits, self._had_no_task = later, exits, had_no_task
-        self._shortfall = shortfall.detach().clone()
+        self._health = health._replace(shortfall=health.shortfall.clone(), sums=health.sums.clone())
         self._totals: dict[tuple[Layer, int], Tensor] = {}
         self._weight: Tensor | None = None
         penalty.register_hook(self._note_weight)
@@ -38,14 +74,14 @@ class Measurement:
         """Takes the summed magnitudes of the gradient of one call's output."""
         return lambda total: self._totals.__setitem__((layer, call), total)
 
-    def reading(self) -> dict[Layer, tuple[float, float]] | None:
-        """For each layer, the size of the loss's gradient and the penalty's shortfall.
+    def reading(self) -> dict[str, Sample] | None:
+        """A sample for each layer's label.
 
         It is empty if no loss took part, and None if backward did not run, or overflowed.
         """
         if self._weight is None:
             return None
-        tensors = self._weight, self._shortfall, *self._totals.values()
+        tensors = self._weight, self._health.shortfall, *self._totals.values()
         weight, shortfall, *totals = torch.stack([each.to(self._weight.device) for each in tensors]).tolist()
         if not (weight and all(map(math.isfinite, (weight, shortfall, *totals)))):
             return None
@@ -58,13 +94,14 @@ class Measurement:
         if all(self._later[layer] for layer in own) and (self._had_no_task or not reached):
             return {}
         last = [layer for layer in own if layer in reached and reached.isdisjoint(self._later[layer])]
-        found = {}
+        found, lost = {}, self._health.lost_shares()
         for layer, later in self._later.items():
             # A last layer counts for those before it, and for any after it that the loss does not reach.
             related = [each for each in last if each == layer or each in later or layer in self._later[each]]
             # The last layers may be in a lightly weighted head, while the main loss enters before them.
             at_exits = [own[each] for each in self._exits if each == layer or each in later]
-            found[layer] = max([sum(own[each] for each in related), *at_exits]), shortfall
+            size = max([sum(own[each] for each in related), *at_exits])
+            found[layer.label] = Sample(size, shortfall, lost[layer] * layer.rule.revive, layer.is_bounded)
         return found
 
     def _note_weight(self, gradient: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Makes the default strength follow the task: the size of its loss, and how much its network needs help.
 
 The penalty also pulls on healthy neurons, which costs a precise fit. So it backs off while the shortfall is
-small, and returns when that grows.
+small, and returns when that grows. A layer that has lost neurons keeps its strength until they are back.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ebr_lightning._core.ranks import gathered
-from ebr_lightning.regularizer.measurement import Measurement
+from ebr_lightning.regularizer.measurement import Health, Measurement, Sample
 from ebr_lightning.regularizer.table import Layer
 
 # Makes the factor about 1 for cross-entropy, early in training.
@@ -26,7 +26,8 @@ RETREAT = 2
 # The need rises at a mean shortfall above this, and falls at one below half of it. A tanh net that fits well
 # has many neurons with little evidence, whereas a ReLU without evidence is lost.
 BOUNDED_TOLERANCE, UNBOUNDED_TOLERANCE = 0.5, 0.1
-# It moves by this ratio at each measurement, between the least need and 1.
+# It moves by this ratio at each measurement, between the least need and 1. Bounded layers start at 1, because
+# they collapse within a few steps. Unbounded ones start at the least, as a strong start scrambles them.
 NEED_STEP, LEAST_NEED = 2**0.5, 2**-10
 
 # More bounded layers than this can saturate and collapse with no shortfall to warn of it. So the deeper and
@@ -38,8 +39,11 @@ _FIRST_STEPS, _INTERVAL = 16, 13
 # One odd batch moves the size by this ratio at most.
 _MAX_CHANGE = 4.0
 
-# For each layer's label: the size of the loss's gradient, and the shortfall as a multiple of the tolerance.
-Reading = dict[str, tuple[float, float]]
+# The strength that a layer keeps goes with this power of its lost share, so a few dead neurons count little.
+HOLD_POWER = 2
+
+# For each layer's label, the fields of a `Sample`. They are plain lists, so that a checkpoint can hold them.
+Reading = dict[str, list[float]]
 
 
 class _Estimate(NamedTuple):
@@ -48,12 +52,16 @@ class _Estimate(NamedTuple):
     peak: float = 0.0
     """The largest size so far. It is 0 in a first guess, which the next regular reading replaces."""
     need: float = 1.0
+    lost: float = 0.0
 
-    def updated(self, size: float, shortfall: float) -> "_Estimate":
+    def updated(self, sample: Sample) -> "_Estimate":
+        size, shortfall, lost, is_bounded = sample
+        shortfall /= BOUNDED_TOLERANCE if is_bounded else UNBOUNDED_TOLERANCE
         if self.size and self.peak:  # go halfway, on a logarithmic scale
             size = self.size * min(max(math.sqrt(size / self.size), 1 / _MAX_CHANGE), _MAX_CHANGE)
-        need = self.need * (NEED_STEP if shortfall > 1 else 1 / NEED_STEP if shortfall < 0.5 else 1)
-        return _Estimate(size, max(size, self.peak), min(max(need, LEAST_NEED), 1))
+        need = self.need if self.peak else 1 if is_bounded else LEAST_NEED
+        need *= NEED_STEP if shortfall > 1 else 1 / NEED_STEP if shortfall < 0.5 else 1
+        return _Estimate(size, max(size, self.peak), min(max(need, LEAST_NEED), 1), lost)
 
 
 class TaskScale:
@@ -81,7 +89,7 @@ class TaskScale:
 
         `depth` is 0 for a layer that is not running here. One that runs for the first time is measured next.
         """
-        size, peak, need = self._estimates.get(layer.label, _Estimate())
+        size, peak, need, lost = self._estimates.get(layer.label, _Estimate())
         if not size:
             if depth and layer not in self._met:
                 self._met.add(layer)
@@ -89,7 +97,8 @@ class TaskScale:
             return float(self._has_no_task)
         if layer.is_bounded and depth > SAFE_DEPTH:
             need **= (SAFE_DEPTH / depth * min(layer.width / SAFE_WIDTH, 1)) ** 2
-        return GAIN * size * (size / (peak or size)) ** RETREAT * need
+        peak = peak or size
+        return GAIN * max(size * (size / peak) ** RETREAT * need, peak * lost**HOLD_POWER)
 
     def advance(self) -> bool:
         """Counts a penalty, on every rank alike. Returns whether to `measure` it."""
@@ -103,12 +112,12 @@ class TaskScale:
     def measure(
         self,
         penalty: Tensor,
-        shortfall: Tensor,
+        health: Health,
         later: Mapping[Layer, frozenset[Layer]],
         exits: Collection[Layer] = (),
     ) -> Measurement:
         """Starts to listen to the backward pass that `penalty` will be part of. See `Order`."""
-        self._measurements.append(Measurement(penalty, shortfall, later, exits, self._has_no_task))
+        self._measurements.append(Measurement(penalty, health, later, exits, self._has_no_task))
         return self._measurements[-1]
 
     def update(self, is_synced: bool) -> None:
@@ -122,8 +131,8 @@ class TaskScale:
         self._readings, self._measurements = None, []
         if is_synced:
             readings = [each for theirs in gathered(readings) for each in theirs]
-        for label, means in _averaged(readings).items():
-            self._estimates[label] = self._estimates.get(label, _Estimate()).updated(*means)
+        for label, sample in _averaged(readings).items():
+            self._estimates[label] = self._estimates.get(label, _Estimate()).updated(sample)
         if readings:  # if the penalty goes to backward alone, there is nothing to be in proportion to
             self._has_no_task = not self._estimates
             self.revision += 1
@@ -147,23 +156,20 @@ class TaskScale:
 
     def _collected(self) -> list[Reading]:
         readings = [measurement.reading() for measurement in self._measurements]
-        return [*(self._readings or ()), *(_by_label(each) for each in readings if each is not None)]
+        plain = [{label: [*each[label]] for label in each} for each in readings if each is not None]
+        return [*(self._readings or ()), *plain]
 
     def _with_first_guesses(self) -> dict[str, _Estimate]:
-        guesses = {label: _Estimate(size) for label, (size, _) in _averaged(self._collected()).items()}
+        samples = _averaged(self._collected())
+        guesses = {label: _Estimate().updated(each)._replace(peak=0.0) for label, each in samples.items()}
         return guesses | self._estimates
 
 
-def _by_label(measured: Mapping[Layer, tuple[float, float]]) -> Reading:
-    return {
-        layer.label: (size, shortfall / (BOUNDED_TOLERANCE if layer.is_bounded else UNBOUNDED_TOLERANCE))
-        for layer, (size, shortfall) in measured.items()
-    }
-
-
-def _averaged(readings: list[Reading]) -> Reading:
+def _averaged(readings: list[Reading]) -> dict[str, Sample]:
     found = defaultdict(list)
     for reading in readings:
-        for label, pair in reading.items():
-            found[label].append(pair)
-    return {label: tuple(map(statistics.fmean, zip(*pairs, strict=True))) for label, pairs in found.items()}  # type: ignore[misc]
+        for label, fields in reading.items():
+            found[label].append(fields)
+    return {
+        label: Sample._make(map(statistics.fmean, zip(*each, strict=True))) for label, each in found.items()
+    }

@@ -11,6 +11,7 @@ from ebr_kernels import Pool
 from ebr_lightning._core.checks import check_number
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.choice import Choice
+from ebr_lightning.regularizer.measurement import Health
 from ebr_lightning.regularizer.recorder import on_gradient
 from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import Layer
@@ -80,9 +81,9 @@ class Weighting:
         """Counts a penalty, on every rank alike. Returns whether to `measure` it."""
         return self._follows_task and self._task.advance()
 
-    def measure(self, penalty: Tensor, shortfall: Tensor, choice: Choice, calls: Sequence[Call]) -> None:
+    def measure(self, penalty: Tensor, health: Health, choice: Choice, calls: Sequence[Call]) -> None:
         """Has the backward pass that `penalty` joins report the size of the loss's gradient."""
-        measurement = self._task.measure(penalty, shortfall, choice.order.later, choice.order.exits)
+        measurement = self._task.measure(penalty, health, choice.order.later, choice.order.exits)
         nodes = self._tracer.watcher.tape.nodes()
         for position, _, layer, _ in choice.picks:
             call = calls[position]

@@ -36,8 +36,8 @@ def pooled_penalty(
     all_reduce: AllReduce | None = None,
     backend: Backend = "auto",
     like: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`scale` times the penalty of all the pool's layers, and their mean shortfall.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`scale` times the penalty of all the pool's layers, their mean shortfall, and their [3, neurons] sums.
 
     Args:
         pool: The layers, and what each of `tensors` is.
@@ -61,15 +61,16 @@ def pooled_penalty(
     if tensors and all_reduce is None and like.is_cpu and backend_name(backend, like) == "numba":
         found = _one_call().penalty(pool, tensors, masks, float(scale))
         if found is not None:
-            value, shortfall, forward = found
-            return _InOneCall.apply((request, value, forward), *tensors), shortfall
+            value, shortfall, sums, forward = found
+            return _InOneCall.apply((request, value, forward), *tensors), shortfall, sums
     if tensors and not is_transformed():
         return _SideBySide.apply(request, *tensors)
     # There is nothing to differentiate, or torch.func will, and it can only follow plain operations.
     step = SideBySide(pool, tensors, masks, backend, like)
     sums = step.sums(tensors)[0]
-    value, shortfall, _ = step.penalty(_following(sums, *_reduced(sums, all_reduce)), scale)
-    return value, shortfall.detach()
+    total = _following(sums, *_reduced(sums, all_reduce))
+    value, shortfall, _ = step.penalty(total, scale)
+    return value, shortfall.detach(), total.detach()
 
 
 class _InOneCall(torch.autograd.Function):
@@ -90,10 +91,10 @@ class _InOneCall(torch.autograd.Function):
 
 
 class _SideBySide(torch.autograd.Function):
-    """The penalty and the shortfall on any back end, with sums that may be added up over ranks."""
+    """`pooled_penalty` on any back end, with sums that may be added up over ranks."""
 
     @staticmethod
-    def forward(ctx: Any, request: _Request, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, request: _Request, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         pool, masks, scale, all_reduce, backend = request
         step = SideBySide(pool, tensors, masks, backend, tensors[-1])
         sums, joined = step.sums(tensors)
@@ -101,14 +102,15 @@ class _SideBySide(torch.autograd.Function):
         value, shortfall, gradient = step.penalty(total, scale)
         ctx.save_for_backward(total, gradient, *tensors, *joined)
         ctx.step, ctx.request, ctx.factor = step, request, factor
-        ctx.mark_non_differentiable(shortfall)
+        shown = total.detach()  # `total` itself may be one of the inputs
+        ctx.mark_non_differentiable(shortfall, shown)
         if not step.is_traced:
-            # Autograd would otherwise launch a kernel to make a zero gradient for the shortfall.
+            # Autograd would otherwise launch kernels to make zero gradients for those two.
             ctx.set_materialize_grads(False)
-        return value, shortfall
+        return value, shortfall, shown
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
         total, gradient, *saved = ctx.saved_tensors
         step, count = ctx.step, len(ctx.request.masks)
         tensors, joined = saved[:count], saved[count:]

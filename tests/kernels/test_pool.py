@@ -91,7 +91,7 @@ def test_one_part_holds_several_layers(layers, is_summed, backend):
 
 def test_a_part_that_moves_before_backward_keeps_its_gradient(backend):
     pool, tensors = two_layers()
-    value, _ = pooled_penalty(pool, tensors, backend=backend)
+    value, *_ = pooled_penalty(pool, tensors, backend=backend)
     tensors[0].data = tensors[0].data.T.contiguous().T
     assert_same_gradients(value, two_layers_by_hand(tensors), tensors)
 
@@ -101,15 +101,19 @@ def test_one_pool_serves_changing_shapes_and_scales(backend):
     for step, rows in enumerate([(9, 9, 4), (2, 7, 7), (9, 9, 4), (0, 3, 3)]):
         tensors = [leaf(count, width) for count, width in zip(rows, (5, 3, 5), strict=True)]
         scale = torch.tensor(step + 1.0, dtype=torch.float64, device=DEVICE)
-        value, _ = pooled_penalty(pool, tensors, scale=scale, backend=backend)
+        value, *_ = pooled_penalty(pool, tensors, scale=scale, backend=backend)
         assert value.dtype == torch.float32
         assert_same_gradients(value, two_layers_by_hand(tensors) * (step + 1), tensors)
 
 
 def test_shortfall_is_the_mean_over_neurons_with_rows(backend):
     z = torch.tensor([[30.0, 30.0], [30.0, -30.0]], device=DEVICE, requires_grad=True)
-    _, shortfall = pooled_penalty(Pool([RULE] * 2, [4, 2], [Part(1, 1, Squash())]), [z], backend=backend)
+    _, shortfall, sums = pooled_penalty(
+        Pool([RULE] * 2, [4, 2], [Part(1, 1, Squash())]), [z], backend=backend
+    )
     assert (shortfall.item(), shortfall.requires_grad) == (0.5, False)
+    assert sums.tolist() == [[0, 0, 0, 0, 2, 1], [0, 0, 0, 0, 0, 1], [0, 0, 0, 0, 2, 2]]
+    assert not sums.requires_grad
 
 
 def test_other_ranks_rows_count_and_the_gradient_is_scaled(backend):
@@ -119,7 +123,7 @@ def test_other_ranks_rows_count_and_the_gradient_is_scaled(backend):
         assert not local.requires_grad
         return torch.cat([local + signed_sums(elsewhere, 1, Squash()), local], 1)[:, :5], 2
 
-    value, _ = pooled_penalty(pool, [z], all_reduce=all_reduce, backend=backend)
+    value, *_ = pooled_penalty(pool, [z], all_reduce=all_reduce, backend=backend)
     expected = reference_penalty(torch.cat([z, elsewhere]), **OPTIONS)
     assert_same_gradients(value, 2 * expected - expected.detach(), [z])
 
@@ -127,19 +131,19 @@ def test_other_ranks_rows_count_and_the_gradient_is_scaled(backend):
 def test_a_rank_with_no_batch(backend):
     z = leaf(9, 5).detach()
     arguments = {"backend": backend, "like": z.bfloat16()}
-    value, _ = pooled_penalty(
+    value, *_ = pooled_penalty(
         Pool([RULE], [5], []),
         [],
         all_reduce=lambda local: (local + signed_sums(z, 1, Squash()), 2),
         **arguments,
     )
     assert_near(value, reference_penalty(z, **OPTIONS))
-    assert [each.item() for each in pooled_penalty(Pool([], [], []), [], **arguments)] == [0, 0]
+    assert [each.item() for each in pooled_penalty(Pool([], [], []), [], **arguments)[:2]] == [0, 0]
 
 
 def test_differentiating_twice_and_again(backend):
     pool, tensors = two_layers()
-    value, _ = pooled_penalty(pool, tensors, backend=backend)
+    value, *_ = pooled_penalty(pool, tensors, backend=backend)
     once, again = (torch.autograd.grad(value, tensors, retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, once, again))
     norms = [
@@ -162,7 +166,7 @@ def test_a_penalty_whose_gradient_is_cut_off(backend):
 def test_saved_tensor_hooks_may_change_the_layout(backend):
     pool, tensors = two_layers()
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.t().contiguous(), torch.t):
-        value, _ = pooled_penalty(pool, tensors, backend=backend)
+        value, *_ = pooled_penalty(pool, tensors, backend=backend)
     assert_same_gradients(value, two_layers_by_hand(tensors), tensors)
 
 
@@ -179,7 +183,7 @@ def test_a_known_shape_does_not_vouch_for_a_tensors_memory(disguise):
 def test_a_part_that_was_overwritten_is_an_error(backend):
     pool, tensors = two_layers()
     tensors[0] = tensors[0].clone()
-    value, _ = pooled_penalty(pool, tensors, backend=backend)
+    value, *_ = pooled_penalty(pool, tensors, backend=backend)
     tensors[0].relu_()
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         value.backward()
@@ -222,5 +226,5 @@ def test_indices_that_only_a_replay_would_fill_are_not_used_outside_the_graph(mo
         capturing.setattr(side_by_side, "_is_capturing", lambda device: True)
         capturing.setattr(side_by_side, "_indices", lambda *given: map(torch.zeros_like, indices(*given)))
         pooled_penalty(pool, tensors, backend="torch")
-    value, _ = pooled_penalty(pool, tensors, backend="torch")
+    value, *_ = pooled_penalty(pool, tensors, backend="torch")
     assert_same_gradients(value, two_layers_by_hand(tensors), tensors)

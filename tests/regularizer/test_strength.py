@@ -287,15 +287,62 @@ def strengths_of(model, inputs, **options):
         return found, regularizer.summary()
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
-def test_the_strength_fades_while_neurons_have_evidence_and_returns_when_they_lose_it(activation):
-    model, varied, constant = mlp(activation, (3, 20, 1)), 9 * torch.randn(64, 3), torch.ones(64, 3)
-    found = strengths_of(model, [varied] * 100 + [constant] * 280)[0]
-    base = 0.1 if activation is nn.Tanh else 0.2
-    assert found[2:17:2] == pytest.approx([base / 2**each for each in range(1, 9)], rel=1e-4)
-    assert found[99] == pytest.approx(base / 1024, rel=1e-4)
-    assert found[120] == pytest.approx(base / 512, rel=1e-4)  # after the measurements at steps 104 and 117
-    assert found[-1] == pytest.approx(base, rel=1e-4)
+def test_a_tanh_net_starts_strong_fades_while_it_has_evidence_and_returns_when_it_loses_it():
+    model, varied, faint = mlp(sizes=(3, 20, 1)), 9 * torch.randn(64, 3), torch.zeros(64, 3)
+    found = strengths_of(model, [varied] * 100 + [faint] * 280)[0]
+    assert found[2:17:2] == pytest.approx([0.1 / 2**each for each in range(1, 9)], rel=1e-4)
+    assert found[99] == pytest.approx(0.1 / 1024, rel=1e-4)
+    assert found[120] == pytest.approx(0.1 / 512, rel=1e-4)  # after the measurements at steps 104 and 117
+    assert found[-1] == pytest.approx(0.1, rel=1e-4)
+
+
+@pytest.mark.parametrize("is_healthy", [False, True])
+def test_a_relu_net_starts_weak_and_grows_only_if_it_lacks_evidence(is_healthy):
+    model = mlp(nn.ReLU, (3, 20, 1))
+    nn.init.zeros_(model[0].bias)
+    found = strengths_of(model, [torch.randn(64, 3) * (9 if is_healthy else 1e-3)] * 17)[0]
+    growth = 1 if is_healthy else 2
+    assert found[2::2] == pytest.approx([0.2 / 1024 * growth**each for each in range(1, 9)], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activation", "rows", "options", "held"),
+    [
+        (nn.ReLU, 64, {}, 0.25**2),
+        (nn.Tanh, 64, {}, 0.25**2),
+        (nn.ReLU, 2, {}, 0),  # a quarter of healthy neurons would be off in both rows too
+        (nn.ReLU, 64, {"revive": False}, 0),
+    ],
+)
+def test_a_layer_keeps_the_peak_strength_by_its_share_of_lost_neurons(activation, rows, options, held, size):
+    model, half = mlp(activation, (3, 20, 1)), 9 * torch.randn(rows // 2, 3)
+    model[0].bias.data = torch.tensor([0.0] * 15 + [-1e3] * 5)
+    with EvidenceRegularizer(model, **options) as regularizer:
+        for scale in [1] + [1e-6] * 15:
+            (scale * model(torch.cat([half, -half])).sum() + regularizer.penalty()).backward()
+    peak = rows * model[-1].weight.abs().sum().item() / math.sqrt(20)
+    base = default_strength(activation is nn.Tanh, 20, 1)
+    assert regularizer.strength / (base * GAIN * peak) == pytest.approx(held, abs=1e-6)
+
+
+def test_a_dead_residual_block_is_revived_though_the_net_fits_without_it():
+    def forward(m, x, note):
+        for block in m.blocks:
+            x = x + block(x)
+        return m.head(x)
+
+    blocks = nn.ModuleList(mlp(nn.ReLU, (8, 32, 8)) for _ in range(4))
+    model, x = Model(forward, blocks=blocks, head=nn.Linear(8, 4)), torch.randn(128, 8)
+    blocks[0][0].bias.data -= 4
+    assert (blocks[0][0](x) > 0).sum() == 0
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3, fused=True)
+    with EvidenceRegularizer(model) as regularizer:
+        for _ in range(300):
+            optimizer.zero_grad()
+            ((loss := F.cross_entropy(model(x), x[:, :4].argmax(1))) + regularizer.penalty()).backward()
+            optimizer.step()
+    assert loss < 0.01
+    assert (blocks[0][0](x) > 0).any(0).float().mean() > 0.8
 
 
 @pytest.mark.parametrize(("depth", "width", "power"), [(10, 16, 1), (20, 16, 1 / 16), (20, 40, 1 / 4)])
@@ -310,7 +357,7 @@ def test_a_deep_tanh_net_keeps_some_strength_however_healthy(depth, width, power
 
 @pytest.mark.parametrize(("depth", "base"), [(2, 0.2), (4, 0.1), (20, 0.004)])
 def test_the_table_shows_the_base_that_is_used(depth, base):
-    found, table = strengths_of(mlp(nn.ReLU, (3, *[20] * depth, 1)), [torch.ones(64, 3)] * 3)
+    found, table = strengths_of(mlp(nn.ReLU, (3, *[20] * depth, 1)), [torch.ones(64, 3)] * 70)
     assert found[-1] == pytest.approx(base, rel=1e-4)
     assert table.count(f"strength {base} x task") == depth
 

@@ -41,7 +41,7 @@ def backward(
 
 
 def penalty(sums: Tensor, rules: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return _no_tasks(sums.shape[1]).penalty([], rules, float(scale), sums.contiguous())
+    return _no_tasks(sums.shape[1]).penalty([], sums.contiguous(), rules, float(scale))
 
 
 def statistics(x: Tensor, mask: Tensor | None, job: Job, limit: float | None) -> Tensor:

@@ -81,8 +81,8 @@ class Forward(NamedTuple):
 
 def penalty(
     pool: Pool, tensors: Sequence[Tensor], masks: Masks, scale: float
-) -> tuple[Tensor, Tensor, Forward] | None:
-    """The penalty and the shortfall, or None if the kernels cannot read every part as it is."""
+) -> tuple[Tensor, Tensor, Tensor, Forward] | None:
+    """The penalty, the shortfall and the sums, or None if the kernels cannot read every part as it is."""
     masked = [mask is not None for mask in masks]
     # This runs at every step, so it only builds a key. `_plan` checks the tensors once for each new key.
     key = *masked, *map(_traits, tensors), *map(Tensor.stride, tensors), *map(Tensor.is_neg, tensors)
@@ -95,8 +95,9 @@ def penalty(
         for mask, part, layout in zip(masks if True in masked else (), pool.parts, plan.layouts, strict=False)
     ]
     addresses = _inputs(sources, flat_masks) + [0] * len(sources)
-    value, shortfall, grad_sums = plan.forward.penalty(addresses, plan.rules, scale)
-    return value, shortfall, Forward(plan, sources, flat_masks, grad_sums)
+    sums = plan.rules.new_empty(3, pool.neurons)
+    value, shortfall, grad_sums = plan.forward.penalty(addresses, sums, plan.rules, scale)
+    return value, shortfall, sums, Forward(plan, sources, flat_masks, grad_sums)
 
 
 def _inputs(sources: list[int], masks: Masks) -> list[int]:

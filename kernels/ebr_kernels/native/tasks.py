@@ -76,14 +76,12 @@ class Tasks:
         return totals
 
     def penalty(
-        self, tensors: Sequence[int], rules: Tensor, scale: float, sums: Tensor | None = None
+        self, tensors: Sequence[int], sums: Tensor, rules: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """What `reference.penalty` returns for the sums of the forward tasks, or for `sums` if given."""
-        value, shortfall = rules.new_empty(()), rules.new_empty(())
-        gradient = rules.new_empty(3, self._columns)
-        # The tasks' sums are needed only until their gradient is known, which then overwrites them.
-        results = gradient if sums is None else sums, rules, value, shortfall, gradient
-        self.add_up(tensors, 3 if sums is None else 0, [*map(Tensor.data_ptr, results)], scale)
+        """What `reference.penalty` returns for `sums`. If there are tasks, they fill it first."""
+        value, shortfall, gradient = rules.new_empty(()), rules.new_empty(()), torch.empty_like(sums)
+        results = [*map(Tensor.data_ptr, (sums, rules, value, shortfall, gradient))]
+        self.add_up(tensors, 3 if tensors else 0, results, scale)
         return value, shortfall, gradient
 
     def differentiate(
