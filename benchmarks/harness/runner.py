@@ -45,7 +45,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add = options.add_argument
     add("--epochs", type=positive, help="epochs for every row")
     add("--device", type=torch.device, default="cpu")
-    add("--float32", action="store_true", help="no bfloat16 in wide matrix products; faster on older CPUs")
+    add("--bfloat16", action="store_true", help="for wide products; far slower on a CPU without its units")
     add("--validation", action="store_true", help="score on a sixth of the training set, with other seeds")
     return options
 
@@ -115,11 +115,11 @@ class Runner:
         data = Splits(*(each.to(options.device) for each in prepared))
         with without_subnormals():
             if task.stacked:
-                return StackedRun(task, method, data, seeds, not options.float32).train(every_epoch)
-            return [train_lightning.train(task, method, data, seed, not options.float32) for seed in seeds]
+                return StackedRun(task, method, data, seeds, options.bfloat16).train(every_epoch)
+            return [train_lightning.train(task, method, data, seed, options.bfloat16) for seed in seeds]
 
     def _digest(self, task: Task, method: Method, every_epoch: bool) -> str:
-        parts: list[object] = [task, method, every_epoch, self.options.float32]
+        parts: list[object] = [task, method, every_epoch, not self.options.bfloat16]
         if method.has_default_strength:
             parts.append(default_constants())
         if method.center:

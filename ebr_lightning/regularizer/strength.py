@@ -30,6 +30,10 @@ BOUNDED_TOLERANCE, UNBOUNDED_TOLERANCE = 0.5, 0.1
 # they collapse within a few steps. Unbounded ones start at the least, as a strong start scrambles them.
 NEED_STEP, LEAST_NEED = 2**0.5, 2**-10
 
+# A layer keeps the peak's strength times this power of its share of lost neurons. A precise fit often needs
+# a fifth of its neurons off, and a lower power would fight that.
+HOLD_POWER = 4
+
 # More bounded layers than this can saturate and collapse with no shortfall to warn of it. So the deeper and
 # the narrower such a net is, the less it backs off.
 SAFE_DEPTH, SAFE_WIDTH = 10, 32
@@ -38,9 +42,6 @@ SAFE_DEPTH, SAFE_WIDTH = 10, 32
 _FIRST_STEPS, _INTERVAL = 16, 13
 # One odd batch moves the size by this ratio at most.
 _MAX_CHANGE = 4.0
-
-# The strength that a layer keeps goes with this power of its lost share, so a few dead neurons count little.
-HOLD_POWER = 2
 
 # For each layer's label, the fields of a `Sample`. They are plain lists, so that a checkpoint can hold them.
 Reading = dict[str, list[float]]

@@ -13,7 +13,7 @@ from ebr_lightning.regularizer import strength
 
 @pytest.fixture
 def places(folder, tmp_path):
-    return ["--data", str(folder), "--out", str(tmp_path), "--float32"]
+    return ["--data", str(folder), "--out", str(tmp_path)]
 
 
 def rows_of(path):

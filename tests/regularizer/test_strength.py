@@ -308,8 +308,8 @@ def test_a_relu_net_starts_weak_and_grows_only_if_it_lacks_evidence(is_healthy):
 @pytest.mark.parametrize(
     ("activation", "rows", "options", "held"),
     [
-        (nn.ReLU, 64, {}, 0.25**2),
-        (nn.Tanh, 64, {}, 0.25**2),
+        (nn.ReLU, 64, {}, 0.25**4),
+        (nn.Tanh, 64, {}, 0.25**4),
         (nn.ReLU, 2, {}, 0),  # a quarter of healthy neurons would be off in both rows too
         (nn.ReLU, 64, {"revive": False}, 0),
     ],
