@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ebr_kernels import EVIDENCE_KINDS, Backend, Mode, Part, Pool, Rule, pooled_penalty, signed_sums
-from ebr_lightning._core.checks import check_choice
+from ebr_lightning._core.checks import check_choice, check_integer, check_type
 from ebr_lightning._core.docs import lists_args_of
 from ebr_lightning._core.masks import row_mask
 from ebr_lightning.options import Settings, default_strength
@@ -83,6 +83,9 @@ def evidence_penalty(
 
 def checked_mask(z: Tensor, neuron_dim: int, mask: Tensor | None) -> Tensor | None:
     """Checks a batch and its mask, which comes back as booleans in the shape of the rows."""
+    check_type("z", z, Tensor, "a tensor")
+    check_type("mask", mask, (Tensor, type(None)), "a tensor")
+    check_integer("neuron_dim", neuron_dim)
     if not z.is_floating_point():
         raise TypeError(f"Pre-activations must be floating point, not {z.dtype}. Convert them with .float().")
     if z.ndim < 2:

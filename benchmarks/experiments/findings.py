@@ -4,9 +4,9 @@
 
 Each broken network is trained twice: as it is, and after running each finding's `code` once, as printed.
 It is rescued if only the second run reaches the bar. Pretrained models come from the Hugging Face Hub.
+`--quick` leaves those out, and follows no advice.
 """
 
-import argparse
 import copy
 import logging
 import warnings
@@ -21,6 +21,7 @@ import ebr_lightning
 from benchmarks.experiments.findings_networks import BROKEN, HEALTHY, Loss, Network, classification
 from benchmarks.harness.data import Batches
 from benchmarks.harness.datasets import FASHION_MNIST, load_idx_folder
+from benchmarks.harness.flags import base_parser
 from benchmarks.harness.tables import publish
 from benchmarks.harness.timing import environment
 
@@ -116,13 +117,9 @@ def summary(rows: list[dict]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--quick", action="store_true", help="no pretrained models, and no advice is followed"
-    )
-    parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="Fashion-MNIST's folder")
+    parser = base_parser(__doc__)
+    parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="the data set's folder")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("outputs"), help="folder for the results")
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", ".*LeafSpec")

@@ -5,17 +5,16 @@
 Each run is a new process. It takes a step with backend="torch" first, so that only the kernels are new.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 from torch import nn
 
+from benchmarks.harness.flags import base_parser
 from benchmarks.harness.tables import publish
 from benchmarks.harness.timing import environment
 from ebr_kernels import Backend
@@ -43,9 +42,7 @@ def added_to_first_step() -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path, default=Path("outputs"), help="folder for the results")
-    arguments = parser.parse_args()
+    arguments = base_parser(__doc__).parse_args()
     command = [
         sys.executable,
         "-c",
@@ -53,7 +50,7 @@ def main() -> None:
     ]
     rows = []
     with tempfile.TemporaryDirectory() as cache:
-        for state in ("empty", "full", "full"):
+        for state in ("empty",) if arguments.quick else ("empty", "full", "full"):
             seconds = subprocess.check_output(
                 command, env={**os.environ, "NUMBA_CACHE_DIR": cache}, text=True
             )

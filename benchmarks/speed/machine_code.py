@@ -7,14 +7,13 @@ Counts are instructions in the main loop for each element of the tensor, so idle
 to 1, memory is the limit. "Warp bytes" are the adjacent bytes that a warp touches in one load or store.
 """
 
-import argparse
 import math
-from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import torch
 import triton
 
+from benchmarks.harness.flags import base_parser
 from benchmarks.harness.tables import publish
 from benchmarks.speed import sass
 from benchmarks.speed.stub_driver import H100_PROCESSORS, Received, StubDriver
@@ -135,13 +134,13 @@ def measure(case: Case, received: Received) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = base_parser(__doc__)
     parser.add_argument("--arch", type=int, default=90)
     parser.add_argument("--only", default="", help="keep the cases whose name holds this")
-    parser.add_argument("--out", type=Path, default=Path("outputs"))
     arguments = parser.parse_args()
     stub = StubDriver(arguments.arch)
     cases = [case for case in (*WITHIN_BUDGET, *HARDEST) if arguments.only in str(case)]
+    cases = cases[:1] if arguments.quick else cases
     rows = [measure(case, received) for case in cases for received in launches(stub, case)]
     details = {"target": f"sm_{arguments.arch}", "versions": f"triton {triton.__version__}"}
     publish(rows, details, arguments.out / "machine_code.csv")
