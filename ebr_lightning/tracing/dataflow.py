@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import takewhile
 
-from ebr_lightning.tracing.tape import Entry, Op, Site, Weights
+from ebr_lightning.tracing.tape import Entry, Op, Site, Unknown, Weights
 from ebr_lightning.tracing.taps import Tap
 
 OUTPUT = "it is an output"
@@ -115,9 +115,7 @@ class Downstream:
         for at in reversed(range(len(entries))):
             step, parents = entries[at]
             to_weights, to_gates, is_bare, is_seen = direct[at], gated[at], self.is_bare[at], self.is_seen[at]
-            # (h * w).sum(-1) is a product with weights, spelled in two steps.
-            is_readout = at in pooled and any(isinstance(entries[each][0], Site) for each in parents)
-            if isinstance(step, Weights) and (step.role is not Op.AFFINE or is_readout):
+            if isinstance(step, Weights) and _mixes_features(step, parents, entries, at in pooled):
                 to_weights, to_gates, is_seen = (to_weights | to_gates) & ~_AS_SCALE, 0, True
                 is_bare = step.owner not in ignored
                 if step.owner is not None and step.owner not in ignored:
@@ -133,7 +131,8 @@ class Downstream:
             elif step is Op.SCALE:
                 to_weights, to_gates = 0, _AS_SCALE if to_weights or to_gates else 0
             for parent in parents:
-                is_gate = step in (Op.GATE, Op.SCALE)
+                # What goes into `exp` sets a decay or a scale, as a state-space model's step size does.
+                is_gate = step in (Op.GATE, Op.SCALE) or (isinstance(step, Unknown) and step.name == "exp")
                 if step is Op.MULTIPLY and len(parents) > 1:
                     # Squeeze-excite scales the tensor that it pooled. That shows a gate even on one pixel.
                     is_gate = any(upstream.pools_of[other] & upstream.ancestors[parent] for other in parents)
@@ -153,3 +152,10 @@ class Downstream:
     def _network(self, tap: Tap) -> int:
         name = next(iter(tap.name.split(".")[self._shared_depth : -1]), "")
         return self._networks.setdefault(name, _AS_SCALE << len(self._networks))
+
+
+def _mixes_features(step: Weights, parents: Sequence[int], entries: Sequence[Entry], is_summed: bool) -> bool:
+    """`(h * w).sum(-1)` is a product with weights too, spelled in two steps."""
+    if step.role is Op.AFFINE:
+        return is_summed and any(isinstance(entries[each][0], Site) for each in parents)
+    return is_summed or step.role is not Op.MULTIPLY

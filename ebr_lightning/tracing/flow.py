@@ -165,7 +165,8 @@ class _Application:
                 step = step._replace(slot=tag.slot, is_transposed=is_transposed)
             axes = self._axes_of(role, weight, output) if tag.role is not Op.ROUTE else PACKED
             if role is Op.AFFINE and (added := self._axes_added_by(weight)):
-                step, axes = step._replace(role=Op.PRODUCT), tuple(sorted({*axes, *added}))
+                step = step._replace(role=Op.MULTIPLY if self.name == "mul" else Op.PRODUCT)
+                axes = tuple(sorted({*axes, *added}))
             axes = axes[-1:] if tag.role is Op.COPIED and not isinstance(axes, str) else axes
         parents = self._parents(output) if step.role is Op.AFFINE else [flow.index for _, flow in self.flows]
         if self.name in UNKNOWN and parents and not isinstance(axes, str):  # such as a learned threshold

@@ -28,7 +28,7 @@ class Op(Enum):
     NORM = auto()  # a normalisation with weights
     AFFINE = auto()  # weights applied elementwise, such as a bias
     COPIED = auto()  # repeated along an axis; of weights: one matrix, repeated along leading axes
-    MULTIPLY = auto()
+    MULTIPLY = auto()  # of weights: each of their rows times all of the input, a product once it is summed
     GATE = auto()  # its input is used as a factor for many values, as features may be too
     SCALE = auto()  # its input sizes noise, or is one factor for all of a row's neurons, as no feature is
     POOL = auto()  # a reduction

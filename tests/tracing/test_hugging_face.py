@@ -90,3 +90,15 @@ def test_compiling_changes_neither_the_layers_nor_the_gradients(build):
     (expected, eager_table), (actual, compiled_table) = results
     assert compiled_table == eager_table
     assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "mamba2"])
+def test_a_state_space_models_step_size_is_no_layer(kind):
+    sizes = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "state_size": 4}
+    heads = {"num_heads": 2, "head_dim": 8, "n_groups": 1, "chunk_size": 4} if kind == "mamba2" else {}
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **sizes, **heads))
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        regularizer.penalty(model(torch.randint(20, (4, 6))).logits.sum())
+    lines = regularizer.summary().splitlines()
+    assert ["gate or a scale" in line for line in lines if "softplus" in line] == [True]
+    assert ["strength" in line for line in lines if "silu" in line] == [True, True]

@@ -328,6 +328,11 @@ def test_top_k_in_a_reentrant_checkpoint(size):
     check(model_of(run, block=Model(block, **linears("a", "b"))), torch.randn(20, 5))
 
 
+def test_a_head_that_is_spelled_as_a_sum_counts_as_weights():
+    model = Model(lambda m, x, note: (note(m.a(x)).tanh()[:, None] * m.b.weight).sum(-1), **linears("a", "b"))
+    assert "skipped" not in check(model, torch.randn(20, 5))
+
+
 def test_a_gate_is_a_layer_once_named():
     model = model_of(
         lambda m, h, note: note(m.gate(h), evidence="sigmoid").sigmoid() * m.a(h), "a", gate=nn.Linear(5, 1)
