@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ebr_lightning._core.checks import check_number
+from ebr_lightning._core.checks import check_number, check_type
 from ebr_lightning._core.isolation import check_unsharded
 
 # Layers whose weight has one row a neuron.
@@ -41,6 +41,8 @@ class StepLimit:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, limit: float = STEP_LIMIT) -> None:
         self.limit = check_number("limit", limit)
+        check_type("model", model, nn.Module, "an nn.Module")
+        check_type("optimizer", optimizer, Optimizer, "a torch optimizer")
         check_unsharded(model)
         check_steps_the_model(optimizer)
         self._layers = [module for module in model.modules() if isinstance(module, HyperplaneLayer)]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ebr_lightning._core.checks import check_choice
+from ebr_lightning._core.checks import check_choice, check_type
 from ebr_lightning._core.isolation import isolated, unwrapped
 from ebr_lightning._core.masks import row_mask
 from ebr_lightning._core.pause import paused
@@ -62,6 +62,7 @@ def center_hyperplanes(
         The names of the layers that were centered.
     """
     check_choice("sync_ranks", sync_ranks, (True, False))
+    check_type("targets", targets, (Tensor, type(None)), "a tensor")
     model = unwrapped(model)
     run = functools.partial(model, forward) if isinstance(forward, Tensor) else forward
     if not callable(run):

@@ -93,8 +93,8 @@ class Batch:
     @property
     def masks(self) -> list[Tensor]:
         """Every padding mask, as booleans that are true at real positions."""
-        attention = map(self.argument, ("attention_mask", "decoder_attention_mask"))
-        found = [mask for mask in attention if isinstance(mask, Tensor) and mask.ndim == 2]
+        attention = map(self._attention_mask, ("attention_mask", "decoder_attention_mask"))
+        found = [mask for mask in attention if mask is not None]
         return [mask != 0 for mask in (found if self.mask is None else [self.mask, *found])]
 
     def output_mask(self, model: nn.Module, shape: torch.Size, has_classes: bool) -> Tensor | None:
@@ -114,12 +114,23 @@ class Batch:
         # The model has pooled the positions, so only a sample that is all padding drops out.
         return (self.mask != 0).flatten(1).any(1)
 
+    def _attention_mask(self, name: str) -> Tensor | None:
+        mask = self.argument(name)
+        if not (isinstance(mask, Tensor) and mask.ndim == 2):
+            return None
+        # An additive mask is 0 at real positions, so one with no padding cannot be told from all padding.
+        if mask.is_floating_point() and self.mask is not None and mask.max() <= 0:
+            return None
+        if mask.is_floating_point() and mask.min() < 0:
+            raise ValueError(f"The {name} is additive. Also pass `mask`, which is true at real positions.")
+        return mask
+
     def _implied_mask(self, model: nn.Module) -> Any:
         """The outputs' mask by Hugging Face's conventions. In a seq2seq model that is the decoder's."""
         configs = (getattr(module, "config", None) for module in model.modules())
         if not any(getattr(config, "is_encoder_decoder", False) for config in configs):
-            return self.argument("attention_mask")
-        mask, labels = self.argument("decoder_attention_mask"), self.argument("labels")
+            return self._attention_mask("attention_mask")
+        mask, labels = self._attention_mask("decoder_attention_mask"), self.argument("labels")
         return labels != IGNORED_TARGET if mask is None and labels is not None else mask
 
     def labels(self, returned: Any) -> Tensor:

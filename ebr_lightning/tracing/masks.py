@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Size, Tensor, nn
 
 from ebr_lightning._core.masks import mask_fits, row_mask
@@ -28,7 +29,8 @@ class MasksByTap(dict[Tap, Tensor | None]):
 
 def attention_mask_of(batch: Any) -> Tensor | None:
     """The default mask."""
-    return _find(batch, "attention_mask")
+    mask = _find(batch, "attention_mask")
+    return None if mask is None else _real_positions(mask)
 
 
 def decoder_mask_of(batch: Any) -> Tensor | None:
@@ -44,7 +46,7 @@ def mask_in_call(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Tensor | None
         return None
     mask = args[position] if len(args) > position else kwargs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.ndim == 2:
-        return mask
+        return _real_positions(mask)
     # A decoder's tokens are not the encoder's, even where they are as many.
     return tap.tracer.mask if kwargs.get("encoder_hidden_states") is None else tap.tracer.decoder_mask
 
@@ -121,6 +123,14 @@ def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
     if error is not None and not any_fits:
         raise error
     return obstacles
+
+
+def _real_positions(attention_mask: Tensor) -> Tensor:
+    """A mask of floats may be additive: 0 at real positions, and negative at padding."""
+    if not attention_mask.is_floating_point():
+        return attention_mask
+    is_positive = attention_mask > 0
+    return torch.where(is_positive.any(), is_positive, attention_mask == 0)
 
 
 def _rows(shape: Size, axes: Sequence[int]) -> list[int]:

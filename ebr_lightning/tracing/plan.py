@@ -12,12 +12,11 @@ from typing import NamedTuple
 from ebr_lightning.tracing.activations import STEPS
 from ebr_lightning.tracing.axes import IN_TRANSFORM, NO_WEIGHTS, UNTRACED
 from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, GATE, OUTPUT, Downstream, Upstream
-from ebr_lightning.tracing.tape import Entry, Omission, Op, Site, Unknown, Weights
+from ebr_lightning.tracing.tape import UNWATCHED, Entry, Omission, Op, Site, Unknown, Weights
 from ebr_lightning.tracing.taps import Tap, why_unreachable
 
 FOLLOWS_ACTIVATION = "its input comes from another nonlinearity, and not from weights"
 JOINED = "its rows come from different layers"
-UNWATCHED = "its activation runs where it cannot be watched"
 _UNKNOWN = "it ends in {}, which is no known activation: see register_activation"
 
 NOT_LAYERS = (OUTPUT, FEEDS_FROZEN, GATE, FOLLOWS_ACTIVATION, NO_WEIGHTS)
@@ -110,6 +109,7 @@ class Planner:
         weights = {at: step for at, (step, _) in enumerate(entries) if isinstance(step, Weights)}
         sites = {at: (step, parents[0]) for at, (step, parents) in enumerate(entries) if type(step) is Site}
         activated = {origin for _, z in sites.values() for origin in upstream.origins[z]}
+        ran = frozenset(each.owner for each in weights.values() if each.owner)
         last_weights = max(weights, default=0)
         inputs: dict[int | None, dict[int, int]] = {}  # numbers the tensors that each run of weights gave
         verdicts, unseen, missed = {}, {}, []
@@ -131,7 +131,8 @@ class Planner:
                 unseen[name] = _UNKNOWN.format("a mask from topk")
 
         for at, (step, parents) in enumerate(entries):
-            if isinstance(step, Omission):
+            # A module that ran both in and out of sight is judged by the run that was seen.
+            if isinstance(step, Omission) and not (step.reason is UNWATCHED and step.host in ran):
                 unseen[step.host.name or "(model)"] = step.reason
             # A straight-through estimator detaches a step function's output, and passes its input on.
             is_passed_by = isinstance(step, Unknown) and step.name in STEPS and downstream.is_bare[parents[0]]
@@ -142,7 +143,6 @@ class Planner:
                     unseen.setdefault(owner.name or "(model)", why)
                     if step is Op.MISSED and weights[origin].is_trainable:
                         missed.append(owner)
-        ran = frozenset(each.owner for each in weights.values() if each.owner)
         return Plan(verdicts, unseen, tuple(dict.fromkeys(missed)), ran, entries)
 
     def _name(self, source: Tap, weights: Weights, number: int) -> str:

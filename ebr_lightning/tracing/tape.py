@@ -3,7 +3,7 @@
 import functools
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from ebr_lightning.tracing.taps import Tap
 # `new_record(Call, (a, b, c, d))` is `Call(a, b, c, d)` in a third of the time. It is for code that runs for
 # every layer at every step.
 new_record: Callable[[type, tuple], Any] = tuple.__new__
+
+UNWATCHED = "its activation runs where it cannot be watched"
 
 
 class Op(Enum):
@@ -200,8 +202,11 @@ class Tape:
                 elif isinstance(tag, Flow):
                     tags[key] = tensor, tag._replace(index=moved[tag.index]), version
 
-    def bridge(self, tensor: Tensor) -> Flow | None:
-        """Finds the flow of a tensor that unseen code made, by walking its autograd graph to landmarks."""
+    def bridge(self, tensor: Tensor, owners: Mapping[int, tuple[Tap, str]]) -> Flow | None:
+        """Finds the flow of a tensor that unseen code made, by walking its autograd graph to landmarks.
+
+        `owners` has the tap and the name of each of the model's parameters, by id.
+        """
         if tensor.grad_fn is None:
             return None
         parents: dict[tuple[Op, int], None] = {}
@@ -215,6 +220,10 @@ class Tape:
                 if isinstance(axes, str):
                     axes = found[0].axes if found[1] == shape and not is_transposed else UNTRACED
                 continue
+            if passed is Op.MISSED and (owner := owners.get(id(getattr(node, "variable", None)))):
+                self.add(
+                    Omission(owner[0], UNWATCHED), ()
+                )  # the whole layer ran unseen, as in another thread
             if node.name() == "CheckpointFunctionBackward":  # the graph does not show what ran inside
                 parents |= {(passed, index): None for index in self.without_graph}
             step, transposes = _meaning(node.name(), isinstance(node, BackwardCFunction))

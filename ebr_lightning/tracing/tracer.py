@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from ebr_lightning._core.checks import check_type
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning._core.private import (
     mode_at,
@@ -52,6 +53,7 @@ class Tracer:
         scoped: bool = True,
         mask: Callable[[Any], Masks] | None = None,
     ) -> None:
+        check_type("model", model, nn.Module, "an nn.Module")
         self.listener = listener
         self.taps = make_taps(model, self, listener.sees_no_grad)
         self.unreachable = {tap.name: reason for tap in self.taps if (reason := why_unreachable(tap))}

@@ -196,7 +196,7 @@ class Watcher:
             return tag
         name = self.host.name_of(tensor)
         if name is None and not isinstance(tensor, nn.Parameter):
-            return self.tape.bridge(tensor)
+            return self.tape.bridge(tensor, self.owners)
         owner, name = self.owners.get(id(tensor), (None, "")) if name is None else (self.host, name)
         return Weights(Op.PLAIN, owner, (name,), tensor.requires_grad)
 

@@ -297,3 +297,16 @@ def test_padding_is_left_out():
     center_hyperplanes(model, lambda: model(ids * mask, mask))
     spread, mean = torch.std_mean(model.hidden(ids)[mask], 0)
     torch.testing.assert_close(torch.stack([spread, mean]), torch.ones(2, 6))
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda model: center_hyperplanes(model, torch.ones(4, 2), targets=[1, 0, 1, 0]), "targets"),
+        (lambda model: StepLimit(model.parameters(), torch.optim.SGD(model.parameters())), "model"),
+        (lambda model: StepLimit(model, torch.optim.SGD), "optimizer"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, name):
+    with pytest.raises(TypeError, match=f"{name} must be"):
+        call(mlp())

@@ -54,6 +54,13 @@ def test_an_attention_mask_may_come_by_position(x):
     torch.testing.assert_close(fisher_trace_penalty(model, (x, MASK), probes=None), expected)
 
 
+def test_an_additive_attention_mask_needs_a_mask_beside_it(x):
+    model, additive = Tagger(), MASK.double().log()
+    with pytest.raises(ValueError, match="attention_mask is additive"):
+        trace(model, (x, additive))
+    torch.testing.assert_close(trace(model, (x, additive), mask=MASK), trace(model, (x, MASK)))
+
+
 def test_a_mask_never_applies_to_the_classes(x):
     model = Tagger(pools=True)
     torch.testing.assert_close(trace(model, x, mask=MASK), dense_fisher(model, x)[0].trace())

@@ -245,3 +245,8 @@ def test_a_name_cannot_break_the_table_or_steer_the_terminal():
         regularizer.penalty(model(torch.randn(9, 4)).sum())
     _, line = regularizer.summary().split("\n")
     assert line.startswith(r"a\n\x1b[2J0 ")
+
+
+def test_a_model_of_the_wrong_type_is_named():
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module"):
+        EvidenceRegularizer(nn.Linear(2, 2).parameters())

@@ -127,6 +127,19 @@ def test_a_serving_thread_keeps_its_mask_to_itself():
         assert_near(gradients(model, regularizer.penalty()), expected)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("real", "padding"), [(1.0, 0.0), (0.0, -torch.inf), (0.0, -1e4)])
+def test_an_attention_mask_of_floats_may_be_additive(real, padding, is_compiled):
+    torch.compiler.reset()
+    model, (ids, mask) = Tokens(), padded(0)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
+    for is_real in (mask, torch.ones_like(mask)):
+        expected = gradients(model, by_hand(model.hidden(ids)[is_real]))
+        with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+            output = run(ids, torch.where(is_real, real, padding))
+            assert_near(gradients(model, 0 * output.sum() + regularizer.penalty()), expected)
+
+
 def test_one_encoder_for_two_texts_pools_the_real_rows_of_both(size):
     model, texts = Tokens(), [padded(0), padded(1)]
     expected = gradients(model, by_hand(torch.cat([model.hidden(ids)[mask] for ids, mask in texts])))

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EBRCallback, EvidenceRegularizer, HealthMonitor, paused
 from tests.reference import assert_near
-from tests.tracing.harness import gradients
+from tests.tracing.harness import Model, gradients
 from tests.trainer.harness import (
     SETTINGS,
     Net,
@@ -184,3 +185,17 @@ def test_backward_on_another_thread_as_cuda_runs_it(use_reentrant, size):
             assert_near(
                 pool.submit(gradients, model, model.loss(batch) + regularizer.penalty()).result(), expected
             )
+
+
+def test_a_layer_that_forward_hands_to_another_thread_is_left_out_by_name():
+    def forward(m, x, note):
+        with ThreadPoolExecutor() as pool:
+            return m.head(m.near(x).relu() + pool.submit(lambda: m.far(x).relu()).result())
+
+    model = Model(forward, near=nn.Linear(3, 8), far=nn.Linear(3, 8), head=nn.Linear(8, 1))
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        regularizer.penalty(model(torch.randn(32, 3)).sum())
+    rows = {line.split()[0]: line for line in regularizer.summary().splitlines()[1:]}
+    assert rows.keys() == {"near", "far"}
+    assert "skipped" not in rows["near"]
+    assert rows["far"].endswith("skipped: its activation runs where it cannot be watched")
