@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from ebr_kernels.memo import Memo
 from ebr_lightning._core.private import tensor_tables
 from ebr_lightning.fisher.batch import Batch
 from ebr_lightning.fisher.elementwise import Elementwise, by_feature
@@ -31,7 +32,6 @@ NAME_SUFFIX = " @ "
 # Finding which sample owns each row takes extra backward passes. So the answer is kept for later passes with
 # the same autograd steps and tensor sizes, unless a step could move the rows elsewhere on other data.
 _KNOWN_LAYOUTS: weakref.WeakKeyDictionary[nn.Module, dict[int, list[Layout]]] = weakref.WeakKeyDictionary()
-_MOST_KNOWN = 256
 _ROUTING_STEPS = ("Index", "Gather", "Scatter", "Sort", "Take", "Topk", "Masked", "Sparse", "Roll", "Flip")
 
 
@@ -119,7 +119,7 @@ class Gradients:
         samples = len(self.outputs)
         if samples == 1 or not calls:
             return ["by sample"] * len(calls)
-        known = _KNOWN_LAYOUTS.setdefault(self._model, {})
+        known = _KNOWN_LAYOUTS.setdefault(self._model, Memo())
         uses = ((call.shape, *call.weights.values()) for call in calls)
         graph = hash((steps, self.outputs.shape, *sizes, *uses))
         # In a batch of graphs, the same shapes may come with other sizes of graph.
@@ -145,8 +145,6 @@ class Gradients:
             and all(each is not None and shows_every_sample(each, samples) for each in owners)
             and all(weight.any() for weight in (*gates, *map(self._parameters.__getitem__, self._loose)))
         ):
-            if len(known) >= _MOST_KNOWN:
-                known.clear()
             known[graph] = regular
         return layouts
 

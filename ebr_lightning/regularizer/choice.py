@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ebr_kernels import Backend, backend_name
+from ebr_kernels.memo import Memo
 from ebr_lightning.regularizer.inputs import Inputs, Pick
 from ebr_lightning.regularizer.order import Order, order_of
 from ebr_lightning.regularizer.table import FROZEN, UNREACHED, UNSELECTED, Layer, Row, Table
@@ -15,7 +16,6 @@ from ebr_lightning.tracing.dataflow import FEEDS_FROZEN, OUTPUT
 from ebr_lightning.tracing.masks import UNMASKED, mask_obstacles
 from ebr_lightning.tracing.tape import Flow
 
-_MAX_CHOICES = 256
 _ALL = -1  # in place of the entry of a loss, when none is given
 
 
@@ -45,7 +45,7 @@ class Chooser:
 
     def __init__(self, tracer: Tracer, table: Table, backend: Backend) -> None:
         self._tracer, self._table, self._backend = tracer, table, backend
-        self._known: dict[tuple, Choice] = {}
+        self._known: Memo[tuple, Choice] = Memo()
         self.last: Choice | None = None
 
     def take(self, loss: Tensor | None, ignored: Collection[Tap]) -> tuple[Choice, list[Call]]:
@@ -68,8 +68,6 @@ class Chooser:
             *[(index, shape, mask.shape) for index, shape, _, mask in calls if mask is not None],
         )
         if (choice := self._known.get(key)) is None:
-            if len(self._known) >= _MAX_CHOICES:
-                self._known.clear()
             reached = range(len(plan.entries)) if end == _ALL else plan.behind(end)
             choice = self._known[key] = self._choose(plan, calls, reached, ignored)
         if choice is not self.last:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ebr_kernels import Pool
+from ebr_kernels.memo import Memo
 from ebr_lightning._core.checks import check_number
 from ebr_lightning.options import Options
 from ebr_lightning.regularizer.choice import Choice
@@ -17,7 +18,6 @@ from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import Layer
 from ebr_lightning.tracing import Call, Tracer
 
-_MAX_POOLS = 256
 _GAUGED_ACTIVATIONS = 256  # a compiled graph measures the gradient of only its last so many
 
 
@@ -42,7 +42,7 @@ class Weighting:
         self._follows_task = any(options.overridden(each).strength is None for each in ({}, *changes))
         if self._follows_task:
             self._place_gauge(device)
-        self._pools: dict[tuple[Choice, int | None], _Weighted] = {}
+        self._pools: Memo[tuple[Choice, int | None], _Weighted] = Memo()
         self._last_step: int | None = None
         self.strength: float | None = None
         """In the last pool, on average over its layers."""
@@ -71,8 +71,6 @@ class Weighting:
         key = choice, None if layers is choice.inputs.layers else len(layers)
         weighted = self._pools.get(key)
         if weighted is None or weighted.revision != self._task.revision:
-            if len(self._pools) >= _MAX_POOLS:
-                self._pools.clear()
             weighted = self._pools[key] = self._weighted(choice, layers, weighted)
         self.strength = weighted.mean_strength * scheduled
         return weighted.pool, weighted.factor * scheduled * self._options.every_n_steps

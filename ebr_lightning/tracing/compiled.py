@@ -148,7 +148,7 @@ class _WatchedGraph:
         key = self, len(tape.entries), watcher.host, *tags, *[id(args[at]) for at in self._fixed]
         recording = watcher.remembered.get(key)
         if recording is None:
-            watcher.remember(key, recording := self._record(watcher, args, tags))
+            recording = watcher.remembered[key] = self._record(watcher, args, tags)
         tape.entries += recording.entries
         for at, tag in recording.results:
             result = outputs[at] if at < len(self._outputs) else args[at - len(self._outputs)]

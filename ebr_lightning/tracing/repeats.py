@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Size, Tensor, is_grad_enabled
 
+from ebr_kernels.memo import Memo
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning._core.private import (
     DisableTorchFunction,
@@ -50,13 +51,9 @@ class Repeater(Watcher):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.remembered: dict[tuple | None, Any] = {}
+        self.remembered: Memo[tuple | None, Any] = Memo()
         """By key: a function's `Repeat`, a list of them for a module, or a compiled graph's recording."""
-
-    def remember(self, key: tuple, value: Any) -> None:
-        if len(self.remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds keys
-            self.remembered.clear()
-        self.remembered[key] = value
+        self.remembered.limit = _MAX_REMEMBERED
 
     def run_activation(
         self, operation: Operation, function: Callable[..., Any], z: Tensor, kwargs: dict[str, Any]
@@ -70,7 +67,7 @@ class Repeater(Watcher):
         if key is None or any(isinstance(option, Tensor) for option in kwargs.values()):
             return self.run(operation, function, (z,), kwargs)
         y, repeat = self._observed(self.run, operation, function, (z,), kwargs)
-        self.remember(key, repeat)
+        self.remembered[key] = repeat
         return y
 
     @never_compiled
@@ -105,7 +102,7 @@ class Repeater(Watcher):
                 x, repeat = self._observed(self.run_stock, part, x, run)
             repeats.append((part, shape, repeat))
         if all(repeat for *_, repeat in repeats):
-            self.remember(key, repeats)
+            self.remembered[key] = repeats
         return x
 
     def _key(self, x: Tensor, callee: object, options: object) -> tuple | None:

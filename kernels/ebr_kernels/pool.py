@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ebr_kernels.memo import Memo
 from ebr_kernels.spec import Rule, Squash
 
 T = TypeVar("T")
-_MAX_REMEMBERED = 256
 
 
 class Part(NamedTuple):
@@ -40,7 +40,7 @@ class Pool:
             raise ValueError(f"A part names a layer that is not among the {len(widths)} given.")
         # The column of each layer's first neuron, and the number of all neurons.
         *self.starts, self.neurons = itertools.accumulate(self.widths, initial=0)
-        self._remembered: dict[Hashable, Any] = {}
+        self._remembered: Memo[Hashable, Any] = Memo()
 
     def __reduce__(self) -> tuple:
         return Pool, (self.rules, self.widths, self.parts)
@@ -49,8 +49,6 @@ class Pool:
         """Returns `build(self, *arguments)`, which runs only the first time that `key` is given."""
         found = self._remembered.get(key)
         if found is None:
-            if len(self._remembered) >= _MAX_REMEMBERED:  # each new batch size or length adds a key
-                self._remembered.clear()
             # A tensor made in inference mode could not take part in a later training step.
             with torch.inference_mode(False):
                 found = self._remembered[key] = build(self, *arguments)
