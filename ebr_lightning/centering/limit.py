@@ -42,9 +42,9 @@ class StepLimit:
     def __init__(self, model: nn.Module, optimizer: Optimizer, limit: float = STEP_LIMIT) -> None:
         self.limit = check_number("limit", limit)
         check_type("model", model, nn.Module, "an nn.Module")
-        check_type("optimizer", optimizer, Optimizer, "a torch optimizer")
         check_unsharded(model)
         check_steps_the_model(optimizer)
+        check_type("optimizer", optimizer, Optimizer, "a torch optimizer")
         self._layers = [module for module in model.modules() if isinstance(module, HyperplaneLayer)]
         if not self._layers:
             raise ValueError("The model has no Linear or convolution layer whose steps could be limited.")
