@@ -7,6 +7,7 @@ Every contender has a model and a Trainer of its own, with a CSV logger, and the
 
 import argparse
 import contextlib
+import contextvars
 import copy
 import logging
 import tempfile
@@ -126,6 +127,7 @@ def stepper(
             max_epochs=1, devices=1, logger=CSVLogger(logs), callbacks=callbacks, **quiet, **arguments
         )
         fit = greenlet(lambda: trainer.fit(module, batches()))
+        fit.gr_context = contextvars.copy_context()  # it holds the settings of torch.compile
         try:
             yield fit.switch
         finally:
