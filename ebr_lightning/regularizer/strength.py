@@ -1,7 +1,7 @@
 """Makes the default strength follow the task: the size of its loss, and how much its network needs help.
 
 The penalty also pulls on healthy neurons, which costs a precise fit. So it backs off while the shortfall is
-small, and returns when that grows. A layer that has lost neurons keeps its strength until they are back.
+small, and returns when that grows. A layer that has lost neurons keeps strength until most are back.
 """
 
 import math
@@ -27,7 +27,7 @@ RETREAT = 2
 # has many neurons with little evidence, whereas a ReLU without evidence is lost.
 BOUNDED_TOLERANCE, UNBOUNDED_TOLERANCE = 0.5, 0.1
 # It moves by this ratio at each measurement, between the least need and 1. Bounded layers start at 1, because
-# they collapse within a few steps. Unbounded ones start at the least, as a strong start scrambles them.
+# they collapse within a few steps. Unbounded ones start at the least, as a strong start costs precision.
 NEED_STEP, LEAST_NEED = 2**0.5, 2**-10
 
 # A layer keeps the peak's strength times this power of its share of lost neurons. A precise fit often needs

@@ -221,9 +221,8 @@ class Tape:
                     axes = found[0].axes if found[1] == shape and not is_transposed else UNTRACED
                 continue
             if passed is Op.MISSED and (owner := owners.get(id(getattr(node, "variable", None)))):
-                self.add(
-                    Omission(owner[0], UNWATCHED), ()
-                )  # the whole layer ran unseen, as in another thread
+                # The whole layer ran unseen, as it does in another thread.
+                self.add(Omission(owner[0], UNWATCHED), ())
             if node.name() == "CheckpointFunctionBackward":  # the graph does not show what ran inside
                 parents |= {(passed, index): None for index in self.without_graph}
             step, transposes = _meaning(node.name(), isinstance(node, BackwardCFunction))
