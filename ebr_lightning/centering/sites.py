@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ebr_lightning.centering.learned import Writes, count_learned, predicts
 from ebr_lightning.centering.limit import HyperplaneLayer
 from ebr_lightning.tracing import Layers, Listener, Plan, Tracer, Verdict
-from ebr_lightning.tracing.masks import mask_of
+from ebr_lightning.tracing.masks import mask_of, why_misplaced
 from ebr_lightning.tracing.plan import NOT_LAYERS
 from ebr_lightning.tracing.selection import as_selectors, matching
 from ebr_lightning.tracing.tape import Weights
@@ -60,7 +60,11 @@ def find_sites(
     free = [layer for layer in trainable[len(learned) :] if owners[layer.weight] == 1]
     # A layer that runs twice is centered on its first call.
     calls = [(plan.verdicts.get(call.index), call) for call in reversed(tracer.watcher.tape.calls)]
-    masks = {each.source.module: mask_of(each, call) for each, call in calls if each and not each.is_routed}
+    masks = {
+        each.source.module: mask_of(each, call)
+        for each, call in calls
+        if each and not why_misplaced(each, call)
+    }
     return sites, masks, _heads(plan, sites, free)
 
 

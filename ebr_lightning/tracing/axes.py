@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ebr_lightning._core.private import Convolution, NormBase
+from ebr_lightning._core.private import Convolution, NormBase, tree_leaves
 
 Axes = tuple[int, ...] | str
 
@@ -156,6 +156,20 @@ def contracted(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) 
         letters = {own[dim] if -dim <= len(own.rpartition(".")[2]) else "?" for dim in axes}
         return _lettered(letters, result, output) if letters <= set(result) else SCORES
     return SCORES if (-2 if position else -1) in axes or -min(axes) > output.ndim else axes
+
+
+def flips_rows(call: Applied, x: Tensor, axes: Axes) -> bool:
+    """For `flip` and `roll`. Where the neurons are not known, the first two axes are taken for rows."""
+    given = {"flipud": [0], "fliplr": [1]}.get(call.name) or call.args[1 + (call.name == "roll") :]
+    dims = {dim % x.ndim for dim in tree_leaves(call.kwargs.get("dims", given)) if x.ndim and dim is not None}
+    rows = {0, 1} if isinstance(axes, str) else {dim for dim in range(x.ndim) if dim - x.ndim not in axes}
+    return not dims or not dims.isdisjoint(rows)
+
+
+def row_strides(x: Tensor, axes: Axes) -> list[int]:
+    """Of the first two axes that hold several rows. A transpose keeps them, and so shows their order."""
+    dims = [dim for dim in range(-x.ndim, 0) if isinstance(axes, str) or dim not in axes]
+    return [x.stride(dim) for dim in dims if x.shape[dim] > 1][:2] if has_strides(x) else []
 
 
 def of_product(call: Applied, weight: Tensor, output: Tensor) -> Axes:

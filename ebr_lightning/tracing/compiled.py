@@ -35,7 +35,7 @@ def trace_module(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Any:
     shows_tensors = tap.kind is not None or (tap.is_source and not tap.is_container)
     tracer, inputs = tap.tracer, tensors_in([*args, *kwargs.values()]) if shows_tensors else []
     mask = tap.own_mask if tracer.masks_differ else tracer.mask
-    given = mask if tap.mask_position is None or not tracer.follows_calls else mask_in_call(tap, args, kwargs)
+    given = mask_in_call(tap, args, kwargs) if tap.mask_inputs and tracer.follows_calls else mask
     mark_entry(tap.token, given, tap.selected, given is not mask, inputs)
     if tracer.gauge is not None:
         mark_gauge(tracer.gauge)

@@ -12,6 +12,7 @@ FEEDS_FROZEN = "it is an output that feeds only a separate, frozen network"
 GATE = "it is a gate or a scale: name it exactly in `layers` to include it"
 
 _ANY_NETWORK, _AS_SCALE = 1, 2
+_IN_PLACE: frozenset[Op] = frozenset()
 
 
 class Upstream:
@@ -22,8 +23,8 @@ class Upstream:
         """The runs of weights that computed it, with no nonlinearity since."""
         self.nearest: list[int | None] = []
         """The last run of weights before it, nonlinearities or not."""
-        self.is_routed: list[bool] = []
-        """Whether its rows were picked by index."""
+        self.row_moves: list[frozenset[Op]] = []
+        """Of `ROUTE`, `FLIP` and `SWAP`, those that have moved its rows since the mask was given."""
         self.is_joined: list[bool] = []
         """Whether its rows come from different layers."""
         self.is_trainable: dict[int, bool] = {}
@@ -34,6 +35,8 @@ class Upstream:
         """The reductions that read it, as the same bits."""
         self._bits: dict[int, int] = {}
         self._entries = entries
+        self._from_batch: set[int] = set()
+        self._mask_given_at = -1
         for at, (step, parents) in enumerate(entries):
             self._add(at, step, parents)
 
@@ -63,12 +66,27 @@ class Upstream:
             )
         elif step is Op.POOL and parents:
             self.pools_of[parents[0]] |= self._bits[at]
-        is_routed = bool(parents) and step is not Op.SCATTER and all(self.is_routed[each] for each in parents)
         self.origins.append(origins)
         self.nearest.append(max(origins) if origins else nearest)
-        self.is_routed.append(is_routed or step is Op.ROUTE)
+        self.row_moves.append(self._moves(at, step, parents))
         self.is_joined.append(is_joined)
         self.ancestors.append(ancestors)
+
+    def _moves(self, at: int, step: object, parents: tuple[int, ...]) -> frozenset[Op]:
+        """Rows are in place again once they meet others that are, as in a residual sum."""
+        if step is Op.NEW_MASK:
+            self._mask_given_at = at
+        from_batch = self._from_batch.intersection(parents)  # a table of positions fits any order
+        if from_batch or step is Op.INPUT:
+            self._from_batch.add(at)
+        own = [
+            self.row_moves[each] if each > self._mask_given_at else _IN_PLACE
+            for each in from_batch or parents
+        ]
+        moves = frozenset.intersection(*own) if own else _IN_PLACE
+        if step is Op.FLIP or step is Op.SWAP:
+            return moves ^ {step}
+        return moves | {step} if step is Op.ROUTE else moves - {Op.ROUTE} if step is Op.SCATTER else moves
 
     def _merged(self, parents: tuple[int, ...]) -> tuple[int, ...]:
         """The parents' origins, less any that lies behind another: `f(h) + h` has only those of `f`."""

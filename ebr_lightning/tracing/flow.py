@@ -66,17 +66,20 @@ def follow(
     is_alone = len(operands) == 1 or operation.step is not Op.MULTIPLY
     if operation.is_ordinary and is_alone and len(tagged) == 1 and type(flow := tagged[0][1]) is Flow:
         for output in outputs:
-            is_smooth = output.is_floating_point() or output.is_complex()
-            index = tape.add(operation.step if is_smooth else Op.DISCRETE, (flow.index,))
-            tape.tag(
-                output, Flow(index, operation.axes_after(call, tagged[0][0], flow.axes, output), flow.source)
-            )
+            axes = operation.axes_after(call, tagged[0][0], flow.axes, output)
+            step = operation.step_for(call, tagged[0][0], flow.axes, output, axes)
+            tape.tag(output, Flow(tape.add(step, (flow.index,)), axes, flow.source))
         return
     if operands:
         _Application(tape, host, operation, call, tagged).tag(outputs)
-    # Writing to a view also changes the tensor that it views.
-    if operation.in_place and (base := base_of(outputs[0])) is not outputs[0]:
-        parents = tuple(tag.index for x in (base, outputs[0]) if isinstance(tag := tape.tag_of(x), Flow))
+    if operation.in_place:
+        note_write(tape, outputs[0])
+
+
+def note_write(tape: Tape, written: Tensor) -> None:
+    """Writing to a view also changes the tensor that it views."""
+    if (base := base_of(written)) is not written:
+        parents = tuple(tag.index for x in (base, written) if isinstance(tag := tape.tag_of(x), Flow))
         tape.tag(base, Flow(tape.add(Op.SCATTER, parents), getattr(tape.tag_of(base), "axes", MIXED), None))
 
 
@@ -136,6 +139,8 @@ class _Application:
             slot += (", ".join(map(_as_written, index)),)
         elif self.name in names.COPIES and _matrices_in(output) > _matrices_in(weight):
             role = Op.COPIED if _matrices_in(weight) == 1 else Op.ROUTE  # copies are no ensemble's members
+        elif self.name in names.COPIES and output.numel() > weight.numel() == max(weight.shape, default=1):
+            role = Op.COPIED
         elif position is not None:
             slot += (str(position),)
         is_trainable = not is_cut and any(tag.is_trainable for _, tag in self.weights)
@@ -163,7 +168,7 @@ class _Application:
             if role is Op.PRODUCT:
                 is_transposed = tag.is_transposed != takes_columns(self.call, weight)
                 step = step._replace(slot=tag.slot, is_transposed=is_transposed)
-            axes = self._axes_of(role, weight, output) if tag.role is not Op.ROUTE else PACKED
+            axes = self._axes_of(role, weight, tag, output) if tag.role is not Op.ROUTE else PACKED
             if role is Op.AFFINE and (added := self._axes_added_by(weight)):
                 step = step._replace(role=Op.MULTIPLY if self.name == "mul" else Op.PRODUCT)
                 axes = tuple(sorted({*axes, *added}))
@@ -185,7 +190,7 @@ class _Application:
         own = [dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1 and weight.stride(dim)]
         return [dim for dim in own if -dim > x.ndim or x.shape[dim] == 1]
 
-    def _axes_of(self, role: Op, weight: Tensor, output: Tensor) -> Axes:
+    def _axes_of(self, role: Op, weight: Tensor, tag: Weights, output: Tensor) -> Axes:
         if role is Op.PRODUCT:
             return of_product(self.call, weight, output)
         if role is Op.NORM and self.name.removesuffix("_norm").endswith(("batch", "instance", "group")):
@@ -194,6 +199,16 @@ class _Application:
         if role is Op.NORM and isinstance(axes, str):
             return LAST
         spanned = tuple(dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1)
+        if (
+            self.name == "mul"
+            and tag.role is not Op.COPIED
+            and not isinstance(axes, str)
+            and has_strides(weight)
+        ):
+            # The members of a BatchEnsemble share a product, and each scales it with weights of its own.
+            own = tuple(dim for dim in spanned if weight.stride(dim))
+            if set(axes) < set(own):
+                return own if len(own) < output.ndim else PACKED
         return spanned if axes is NO_WEIGHTS and spanned and weight.ndim <= output.ndim else axes
 
     def _without_weights(self, output: Tensor) -> Flow:
@@ -207,15 +222,15 @@ class _Application:
         if (self.name in UNKNOWN or is_square or is_larger) and (has_neurons or self.name == "topk"):
             parents = (self.tape.add(Unknown("square" if is_square else self.name, self.host), parents),)
         source = self.flows[0][1].source if len(self.flows) == 1 else None
-        return Flow(self.tape.add(Op.PLAIN if is_larger else self._step(output), parents), axes, source)
+        return Flow(self.tape.add(Op.PLAIN if is_larger else self._step(output, axes), parents), axes, source)
 
-    def _step(self, output: Tensor) -> Step:
+    def _step(self, output: Tensor, axes: Axes) -> Step:
         if self._picks_rows():
             return Op.ROUTE
-        if not (output.is_floating_point() or output.is_complex()):
-            return Op.DISCRETE
-        joins_rows = self.name == "cat" and not self.call.acts_on(self.flows[0][0], self.flows[0][1].axes)
-        return Op.JOIN if joins_rows else self.operation.step
+        x, flow = self.flows[0]
+        step = self.operation.step_for(self.call, x, flow.axes, output, axes)
+        joins_rows = self.name == "cat" and step is Op.PLAIN and not self.call.acts_on(x, flow.axes)
+        return Op.JOIN if joins_rows else step
 
     def _parents(self, output: Tensor) -> list[int]:
         """The entries read, with a `GATE` or a `SCALE` after each that is used as one."""

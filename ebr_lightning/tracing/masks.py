@@ -1,5 +1,6 @@
 """Which mask applies to a layer, and what becomes of a layer that it does not fit."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,12 +9,13 @@ from torch import Size, Tensor, nn
 
 from ebr_lightning._core.masks import mask_fits, row_mask
 from ebr_lightning.tracing.plan import Verdict
-from ebr_lightning.tracing.tape import Call, Site
-from ebr_lightning.tracing.taps import TAKES_IMAGES, Tap
+from ebr_lightning.tracing.tape import Call, Op, Site
+from ebr_lightning.tracing.taps import Tap
 
 ROUTED = "its rows were picked by index, so the mask cannot be matched to them"
+REORDERED = "its rows were reordered, so the attention_mask cannot be matched to them: give `mask`"
 UNMATCHED = "the mask fits neither its rows nor its samples"
-UNMASKED = "all rows count, as the attention_mask does not fit them"
+UNMASKED = "all rows count, as the mask does not fit them"
 
 Mask = TypeVar("Mask", bound=Any)
 
@@ -35,20 +37,28 @@ def attention_mask_of(batch: Any) -> Tensor | None:
 
 def decoder_mask_of(batch: Any) -> Tensor | None:
     """For a decoder that is not given a mask."""
+    if (mask := _find(batch, "decoder_attention_mask")) is not None:
+        return _real_positions(mask)
     labels = _find(batch, "labels")
     return None if labels is None else labels != _NO_LABEL
 
 
+def masked_tensors(batch: Any, mask: Tensor) -> list[Tensor]:
+    """Those in the batch that have the mask's rows."""
+    holders = [item.values() if isinstance(item, Mapping) else [item] for item in _items(batch)]
+    tensors = [each for values in holders for each in values if isinstance(each, Tensor) and each is not mask]
+    return [each for each in tensors if not each.is_nested and each.shape[: mask.ndim] == mask.shape]
+
+
 def mask_in_call(tap: Tap, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    """The mask for all that runs inside a model of tokens or images, which may be one of several."""
-    position = tap.mask_position
-    if position is None or position == TAKES_IMAGES:
+    """The mask for all that runs inside a model of tokens or images, or a decoder. There may be several."""
+    if not any(tap.mask_inputs or ()):
         return None
-    mask = args[position] if len(args) > position else kwargs.get("attention_mask")
+    mask, memory = (each and each.given(args, kwargs) for each in tap.mask_inputs or ())
     if isinstance(mask, Tensor) and mask.ndim == 2:
         return _real_positions(mask)
     # A decoder's tokens are not the encoder's, even where they are as many.
-    return tap.tracer.mask if kwargs.get("encoder_hidden_states") is None else tap.tracer.decoder_mask
+    return tap.tracer.decoder_mask if isinstance(memory, Tensor) else tap.tracer.mask
 
 
 def as_taken(mask: Mask, mask_shape: Sequence[int], tap: Tap, site: Site, shape: Size) -> Mask | None:
@@ -92,18 +102,34 @@ def rows_of(z: Tensor, axes: tuple[int, ...], mask: Tensor | None) -> tuple[Tens
     return z, neuron_dim, None if mask is None else row_mask(mask, z, neuron_dim)
 
 
+def why_misplaced(verdict: Verdict, call: Call) -> str | None:
+    """Why the layer's mask would pick the wrong rows even if it has their shape, or None."""
+    mask, site, moves = mask_of(verdict, call), verdict.site, verdict.row_moves
+    if mask is None or isinstance(site.axes, str):
+        return None
+    if Op.ROUTE in moves:
+        return ROUTED
+    rows = _rows(call.shape, site.axes)
+    # While samples and tokens have an axis each, `as_taken` finds their order. Users order their own masks.
+    is_reordered = Op.FLIP in moves or (Op.SWAP in moves and len(rows) == 1)
+    is_applied = site.host.tracer.follows_calls and mask_fits(mask.shape, rows)
+    return REORDERED if is_reordered and is_applied else None
+
+
 def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
     """For each of these calls: why it must be left out, `UNMASKED` if users should know that, or None.
 
-    A layer after pooling has one row a sample, and all of them count. A mask that the user gave is an error
-    if it does not fit a layer that has positions, or fits no layer at all.
+    A layer after pooling has one row a sample, and all of them count. One that runs once for each token looks
+    the same, but for its many calls. A mask that the user gave is an error if it does not fit a layer that
+    has positions, or fits no layer at all.
     """
     obstacles: list[str | None] = []
     any_fits, error = False, None
+    runs = Counter((verdict.label, id(call.mask)) for verdict, call in calls)
     for verdict, call in calls:
         mask, shape, axes = mask_of(verdict, call), call.shape, verdict.site.axes
-        if mask is None or verdict.is_routed or isinstance(axes, str):
-            obstacles.append(None if mask is None else ROUTED)
+        if (why := why_misplaced(verdict, call)) or mask is None or isinstance(axes, str):
+            obstacles.append(why)
             continue
         rows = _rows(shape, axes)
         fits = mask_fits(mask.shape, rows)
@@ -117,9 +143,10 @@ def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
             )
             if len(rows) > 1:
                 raise error
-        obstacles.append(
-            None if fits or rows == list(mask.shape[:1]) else UNMASKED if is_default else UNMATCHED
-        )
+        if rows == list(mask.shape[:1]) and not fits:
+            obstacles.append(UNMASKED if runs[verdict.label, id(call.mask)] > 1 else None)
+        else:
+            obstacles.append(None if fits else UNMASKED if is_default else UNMATCHED)
     if error is not None and not any_fits:
         raise error
     return obstacles
@@ -144,10 +171,14 @@ def _takes_sequence_first(module: nn.Module) -> bool:
 
 def _find(batch: Any, key: str) -> Tensor | None:
     """A matrix that the batch holds by key or attribute, or in a dict among its items."""
-    # A list may be a long one of samples, and a named tuple has attributes.
-    for item in (batch, *batch[:4]) if isinstance(batch, tuple | list) else (batch,):
+    for item in _items(batch):
         if not isinstance(item, Tensor):
             found = item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
             if isinstance(found, Tensor) and found.ndim == 2:
                 return found
     return None
+
+
+def _items(batch: Any) -> tuple:
+    # A list may be a long one of samples, and a named tuple has attributes.
+    return (batch, *batch[:4]) if isinstance(batch, tuple | list) else (batch,)

@@ -48,7 +48,7 @@ READ_FIRST = _names("to type_as expand_as view_as reshape_as getitem") | PICKS
 """Their other tensors give only a shape, a dtype or indices."""
 ELEMENTWISE = SCATTERS | _names(
     "add sub mul div pow addcmul addcdiv lerp where masked_fill cat stack copy maximum minimum clamp "
-    "gt ge lt le scaled_dot_product_attention"
+    "gt ge lt le eq ne scaled_dot_product_attention"
 )
 """With weights, these act elementwise. Any other function of a weight matrix is taken for a product."""
 
@@ -70,6 +70,8 @@ _MOVES: list[tuple[frozenset[str], Move]] = [
 _STEPS = {
     **dict.fromkeys(REDUCTIONS, Op.POOL),
     **dict.fromkeys(SCATTERS, Op.SCATTER),
+    **dict.fromkeys(TRANSPOSES, Op.SWAP),
+    **dict.fromkeys(["flip", "flipud", "fliplr", "roll"], Op.FLIP),
     **dict.fromkeys(["repeat", "tile", "repeat_interleave"], Op.COPIED),
     **{"mul": Op.MULTIPLY, "stack": Op.JOIN, "sample_dirichlet": Op.SCALE},
 }
@@ -98,6 +100,16 @@ class Operation(NamedTuple):
     def axes_after(self, call: Applied, x: Tensor, before: Axes, output: Tensor) -> Axes:
         """Where the neurons of the operand `x` are in an output."""
         return before if isinstance(before, str) else self.move(call, x, before, output)
+
+    def step_for(self, call: Applied, x: Tensor, before: Axes, output: Tensor, after: Axes) -> Op:
+        """Its entry for this output. `before` are the neuron axes of `x`, and `after` the output's."""
+        step = self.step
+        if step is Op.FLIP:
+            return step if axes.flips_rows(call, x, before) else Op.PLAIN
+        if step is Op.SWAP:
+            old, new = axes.row_strides(x, before), axes.row_strides(output, after)
+            return step if old != new == old[::-1] else Op.PLAIN
+        return step if output.is_floating_point() or output.is_complex() else Op.DISCRETE
 
 
 @functools.lru_cache(maxsize=4096)

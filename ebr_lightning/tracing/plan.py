@@ -35,8 +35,8 @@ class Verdict(NamedTuple):
     is_trainable: bool
     is_direct: bool
     """Whether the activation takes the source's output untouched."""
-    is_routed: bool
-    """Whether its rows were picked by index, so that a mask of the batch says nothing about them."""
+    row_moves: frozenset[Op]
+    """What has moved its rows from where a mask of the batch has them."""
     precedes_weights: bool
 
     @property
@@ -125,7 +125,7 @@ class Planner:
             # Most uses of topk, such as routing and accuracy, are no candidates. Some only make a mask.
             if site.kind.name != "topk" or reason not in (OUTPUT, FOLLOWS_ACTIVATION):
                 is_trainable = any(upstream.is_trainable[origin] for origin in origins)
-                flags = is_trainable, origins == (z,), upstream.is_routed[z], at < last_weights
+                flags = is_trainable, origins == (z,), upstream.row_moves[z], at < last_weights
                 verdicts[at] = Verdict(name, site, sources, reason, *flags)
             elif origins and downstream.is_bare[z] and sources[-1].selected:
                 unseen[name] = _UNKNOWN.format("a mask from topk")

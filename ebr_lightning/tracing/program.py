@@ -219,7 +219,7 @@ class Replay(Watcher):
             (self.run_registered if tap.kind else self.run_source)(tap, inner, args, {})
         else:
             outer = self.mask
-            self.mask = line if line.kwargs["sets_mask"] else outer
+            self.use_mask(line if line.kwargs["sets_mask"] else outer)
             self.leave(self.enter(tap, args, {}), args, inner())
             self.mask = outer
 

@@ -24,7 +24,7 @@ from ebr_lightning._core.private import (
 )
 from ebr_lightning.tracing.listener import Keep
 from ebr_lightning.tracing.operations import Operation
-from ebr_lightning.tracing.tape import Call, Entry, Flow, Tag, new_record
+from ebr_lightning.tracing.tape import Call, Entry, Flow, Op, Tag, new_record
 from ebr_lightning.tracing.taps import Tap
 from ebr_lightning.tracing.watcher import Place, Watcher
 
@@ -137,7 +137,9 @@ class Repeater(Watcher):
                 return y, None
             call = index, shape, keep
         with DisableTorchFunction():
-            if type(y) is not Tensor or y.is_nested:
+            # A write to a view has also tagged its base, which a repeat would not do.
+            has_written = any(step is Op.SCATTER for step, _ in tape.entries[entry_count:])
+            if type(y) is not Tensor or y.is_nested or has_written:
                 return y, None
             landmark = tape.landmarks.get(node_of(y))
             landmark = landmark if landmark and landmark[0].index >= entry_count else None

@@ -29,7 +29,7 @@ class Op(Enum):
     PRODUCT = auto()  # weights that mix features: a matrix product, a convolution, a lookup
     NORM = auto()  # a normalisation with weights
     AFFINE = auto()  # weights applied elementwise, such as a bias
-    COPIED = auto()  # repeated along an axis; of weights: one matrix, repeated along leading axes
+    COPIED = auto()  # repeated along an axis; of weights: one vector or matrix, repeated
     MULTIPLY = auto()  # of weights: each of their rows times all of the input, a product once it is summed
     GATE = auto()  # its input is used as a factor for many values, as features may be too
     SCALE = auto()  # its input sizes noise, or is one factor for all of a row's neurons, as no feature is
@@ -38,6 +38,9 @@ class Op(Enum):
     DISCRETE = auto()  # the result is no float, so no gradient passes
     ROUTE = auto()  # picks rows by index
     SCATTER = auto()  # puts rows back by index
+    FLIP = auto()  # reverses or rolls rows, which a second one is taken to undo
+    SWAP = auto()  # exchanges two axes of rows, as from batch-first to sequence-first
+    NEW_MASK = auto()  # a model is called with a mask of its own, which fits its rows as they are now
     JOIN = auto()  # sets several tensors' rows one after another
     UNSEEN = auto()  # ran out of sight, and may hold an activation
     MISSED = auto()  # ran out of sight, and does hold one

@@ -27,8 +27,7 @@ from ebr_lightning._core.private import (
     tensor_tables,
 )
 from ebr_lightning.tracing.activations import UNREACHABLE, kind_of_module
-
-TAKES_IMAGES = -1
+from ebr_lightning.tracing.signatures import mask_inputs_of
 
 Lineage = tuple[tuple[str, nn.Module], ...]
 
@@ -95,8 +94,8 @@ class Tap(Patch):
         """Its entry in `MasksByTap`. Compiled code reads it here, so that identical blocks share a graph."""
         self.sequence_first_widths: set[int] = set()
         """The widths of those of its activations whose rows were seen to have tokens before samples."""
-        self.mask_position = None if self.is_whole else _mask_position(type(module))
-        """If it is a model of tokens, where it takes `attention_mask`. If of images, `TAKES_IMAGES`."""
+        self.mask_inputs = None if self.is_whole else mask_inputs_of([each for _, each in lineages[0]])
+        """Set if its call decides which mask applies inside it."""
         self.ran_without_grad = False
         """Whether it has run without gradients during training, as a teacher network does."""
         self.token = torch.empty(0, device="cpu")
@@ -219,16 +218,6 @@ def _is_stock_activation(module: nn.Module) -> bool:
     others = nn.MultiheadAttention | nn.Softmax | nn.Softmax2d | nn.LogSoftmax | nn.Softmin
     home = getattr(inspect.getattr_static(type(module), "forward", None), "__module__", None)
     return home == nn.ReLU.__module__ and not isinstance(module, others)
-
-
-def _mask_position(module_type: type) -> int | None:
-    """See `Tap.mask_position`. Only whole models count, as inner blocks get the mask in other forms."""
-    forward = inspect.getattr_static(module_type, "forward", None)
-    names = list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
-    takes_both = "attention_mask" in names and ("input_ids" in names or "inputs_embeds" in names)
-    if takes_both:
-        return names.index("attention_mask")
-    return TAKES_IMAGES if names[:1] == ["pixel_values"] and "input_ids" not in names else None
 
 
 def _views_a_parameter(tensor: Tensor) -> bool:

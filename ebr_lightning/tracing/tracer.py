@@ -24,7 +24,13 @@ from ebr_lightning._core.private import (
 )
 from ebr_lightning.tracing import compiled
 from ebr_lightning.tracing.listener import Listener
-from ebr_lightning.tracing.masks import MasksByTap, attention_mask_of, decoder_mask_of, mask_in_call
+from ebr_lightning.tracing.masks import (
+    MasksByTap,
+    attention_mask_of,
+    decoder_mask_of,
+    mask_in_call,
+    masked_tensors,
+)
 from ebr_lightning.tracing.operations import operation_of
 from ebr_lightning.tracing.plan import Plan, Planner
 from ebr_lightning.tracing.repeats import Repeater
@@ -137,7 +143,9 @@ class Tracer:
     def set_batch(self, batch: Any) -> None:
         """Applies this batch's masks until `rewind`."""
         masks: Any = self._masks_of(batch)
-        if not (masks is None or isinstance(masks, Tensor)):
+        if isinstance(masks, Tensor):
+            self._note_masked(batch, masks)
+        elif masks is not None:
             masks = self._by_tap(masks)
         self._set_masks(masks, decoder_mask_of(batch) if self.follows_calls and masks is not None else None)
 
@@ -180,12 +188,12 @@ class Tracer:
             return (watcher.run_registered if tap.kind else watcher.run_source)(tap, tap.inner, args, kwargs)
         outer, outer_mask, output = watcher.enter(tap, args, kwargs), watcher.mask, None
         try:
-            if tap.mask_position is not None and self.follows_calls:
-                watcher.mask = mask_in_call(tap, args, kwargs)
+            if tap.mask_inputs and self.follows_calls:
+                watcher.use_mask(mask_in_call(tap, args, kwargs))
             output = tap.inner(*args, **kwargs)
             return output
         finally:
-            if tap.mask_position is not None:
+            if tap.mask_inputs:
                 watcher.mask = outer_mask
             watcher.leave(outer, args, output)
 
@@ -204,6 +212,11 @@ class Tracer:
         differed, self.masks_differ = self.masks_differ, type(masks) is MasksByTap
         for tap in self.taps if differed or self.masks_differ else ():
             tap.own_mask = masks.get(tap) if self.masks_differ else None
+
+    @never_compiled
+    def _note_masked(self, batch: Any, mask: Tensor) -> None:
+        """A mask fits no longer if the batch's rows are reordered, even before they reach any weights."""
+        self._threads.watcher.note_batch(masked_tensors(batch, mask))
 
     def _by_tap(self, masks: object) -> MasksByTap:
         if not isinstance(masks, Mapping):

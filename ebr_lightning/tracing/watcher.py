@@ -11,6 +11,7 @@ from ebr_kernels import EVIDENCE_KINDS
 from ebr_lightning._core.pause import is_paused
 from ebr_lightning._core.private import (
     DisableTorchFunction,
+    base_of,
     checkpoint_region,
     in_backward,
     in_func_transform,
@@ -33,7 +34,7 @@ from ebr_lightning.tracing.axes import (
     of_module,
     width,
 )
-from ebr_lightning.tracing.flow import follow, noise_tag
+from ebr_lightning.tracing.flow import follow, noise_tag, note_write
 from ebr_lightning.tracing.listener import Activate, Listener
 from ebr_lightning.tracing.operations import NOISES, Operation, tensors_in
 from ebr_lightning.tracing.tape import Call, Flow, Op, Site, Tag, Tape, Weights, new_record
@@ -187,6 +188,22 @@ class Watcher:
             return result
         return self._run_activation(operation, function, args, kwargs)
 
+    def note_batch(self, tensors: list[Tensor]) -> None:
+        """Tags these as the batch, so that all that is done to them is followed."""
+        entries = self.tape.entries
+        if not entries or entries[-1][0] is not Op.INPUT:
+            self.tape.add(Op.INPUT, ())
+        batch = Flow(len(entries) - 1, NO_WEIGHTS, None)
+        for tensor in tensors:
+            if self.tag_of(tensor) is None:
+                self.tape.tag(tensor, batch)
+
+    def use_mask(self, mask: Any) -> None:
+        """For all that runs inside the module that has just started."""
+        if mask is not self.mask and not self.is_recomputing:
+            self.tape.add(Op.NEW_MASK, ())
+        self.mask = mask
+
     def tag_of(self, tensor: Tensor) -> Tag | None:
         """Where a tensor comes from. None for the batch as it came in, and for constants."""
         tag = self.tape.tag_of(tensor)
@@ -225,6 +242,8 @@ class Watcher:
         for output in tensors_in([y])[:1]:
             is_alike = kind is not _TOP_K and output.ndim == z.ndim
             tape.tag_landmark(output, Flow(index, flow.axes if is_alike else CHOSEN, None))
+        if kind.in_place and isinstance(tape.tag_of(base_of(y)), Flow):
+            note_write(tape, y)
         tape.calls.append(Call(index, shape, kept, self.mask))
         return y
 
@@ -271,11 +290,8 @@ class Watcher:
         return self.activation(Kind(kind.name, EVIDENCE_KINDS["hardtanh"]), y, lambda y: y)
 
     def _note_inputs(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        """Tags the model's inputs. With no autograd graph, they would pass for results of unseen code."""
-        batch = Flow(self.tape.add(Op.INPUT, ()), NO_WEIGHTS, None)
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor) and self.tag_of(leaf) is None:
-                self.tape.tag(leaf, batch)
+        """With no autograd graph, the model's inputs would pass for results of unseen code."""
+        self.note_batch(tensors_in(tree_leaves((args, kwargs))))
 
     def _flows_of(self, values: tuple) -> list[Flow]:
         """The flows of the tensors that go into weights or an activation."""

@@ -53,6 +53,20 @@ def linears(*names):
     return {name: nn.Linear(5, 5) for name in names}
 
 
+def model_of(run, *names, **parts):
+    """With a trunk that is always a layer. `run` gets its output, and goes on to the weights of `out`."""
+    shapes = {name: part for name, part in parts.items() if isinstance(part, tuple)}
+    modules = {name: part for name, part in parts.items() if name not in shapes}
+    model = Model(
+        lambda m, x, note: m.out(run(m, note(m.trunk(x)).tanh(), note)),
+        **linears("trunk", "out", *names),
+        **modules,
+    )
+    for name, shape in shapes.items():
+        setattr(model, name, nn.Parameter(torch.randn(shape)))
+    return model
+
+
 def overwritten_later(m, x, note):
     z = note(m.a(x))
     y = torch.tanh(z)

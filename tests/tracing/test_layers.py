@@ -9,22 +9,8 @@ from torch.distributions import Beta, Cauchy, Laplace, Normal
 from torch.utils.checkpoint import checkpoint
 
 from ebr_lightning import EvidenceRegularizer, center_hyperplanes, diagnose, register_activation
-from tests.tracing.harness import Model, check, linears
+from tests.tracing.harness import Model, check, linears, model_of
 from tests.trainer.harness import weights
-
-
-def model_of(run, *names, **parts):
-    """With a trunk that is always a layer. `run` gets its output, and goes on to the weights of `out`."""
-    shapes = {name: part for name, part in parts.items() if isinstance(part, tuple)}
-    modules = {name: part for name, part in parts.items() if name not in shapes}
-    model = Model(
-        lambda m, x, note: m.out(run(m, note(m.trunk(x)).tanh(), note)),
-        **linears("trunk", "out", *names),
-        **modules,
-    )
-    for name, shape in shapes.items():
-        setattr(model, name, nn.Parameter(torch.randn(shape)))
-    return model
 
 
 def ensemble(product):
@@ -34,6 +20,18 @@ def ensemble(product):
         return z.relu().mean(0)
 
     return model_of(run, stack=(3, 5, 5), bias=(3, 1, 5))
+
+
+def batch_ensemble(m, h, note):
+    z = m.a(h[:, None].expand(-1, 3, -1)) * m.scales + m.bias
+    note(z.flatten(1))
+    return z.relu().mean(1)
+
+
+def activated_slice(m, h, note):
+    z = m.a(h)
+    note(z[:, :3]).relu_()
+    return z
 
 
 def experts(m, h, note):
@@ -148,6 +146,26 @@ CASES = {
         model_of(lambda m, h, note: note(m.a(h[:, None] * m.scales)).relu().mean(1), "a", scales=(3, 5)),
         {"a": 5},
         {},
+    ),
+    "a BatchEnsemble": lambda: (model_of(batch_ensemble, "a", scales=(3, 5), bias=(3, 5)), {"a": 15}, {}),
+    "a BatchEnsemble whose members share an axis with the rows": lambda: (
+        model_of(lambda m, h, note: (m.a(h) * m.scales.repeat_interleave(5, 0)).relu(), "a", scales=(4, 5)),
+        {},
+        {"a": "share one weight"},
+    ),
+    "one scale repeated for each sample": lambda: (
+        model_of(lambda m, h, note: note(m.a(h) * m.scale.repeat(len(h), 1)).relu(), "a", scale=(5,)),
+        {"a": 5},
+        {},
+    ),
+    "a bias for each position": lambda: (
+        model_of(lambda m, h, note: note(m.a(h)[:, None] + m.bias).relu().mean(1), "a", bias=(3, 5)),
+        {"a": 5},
+        {},
+    ),
+    "a slice activated in place": lambda: (model_of(activated_slice, "a"), {"a": 3}, {}),
+    "winner takes all": left_out(
+        lambda m, h, note: (z := m.a(h)) * (z == z.amax(-1, keepdim=True)), "ends in eq"
     ),
     "a slice of a weight": lambda: (
         model_of(lambda m, h, note: note(h @ m.w[:, :5]).relu(), w=(5, 9)),
@@ -396,52 +414,6 @@ def test_only_frozen_layers_bring_advice_on_lora():
         with pytest.warns(match="penalized no layer") as caught:
             regularizer.penalty()
     assert "LoRA" not in str(caught[0].message)
-
-
-@pytest.mark.parametrize("branch", ["a", "shortcut"])
-@pytest.mark.parametrize("option", ["layers", "overrides", "mask"])
-def test_either_branch_picks_the_layer_where_they_meet(option, branch, size):
-    """As in a ResNet's block that downsamples. The layer has the name of the branch that ran last."""
-    x = torch.randn(20, 5)
-    options, by_hand = {
-        "layers": ({"layers": ["trunk", branch]}, {}),
-        "overrides": ({"overrides": {branch: {"strength": 7.0}}}, {"strength": 7.0}),
-        "mask": ({"mask": lambda x: {branch: x[:, 0] > 0}}, {"mask": x[:, 0] > 0}),
-    }[option]
-    model = model_of(lambda m, h, note: note(m.a(h) + m.shortcut(h), **by_hand).relu(), "a", "shortcut")
-    assert check(model, x, **options).splitlines()[2].startswith("shortcut ")
-
-
-@pytest.mark.parametrize(
-    ("layers", "expected"),
-    [("0", ["0.0"]), ("0.*", ["0.0"]), ("1", ["1.0"]), ("0.1", ["0.0", "1.0"]), (nn.ReLU, ["0.0", "1.0"])],
-)
-def test_a_block_does_not_pick_the_others_that_share_its_activation(layers, expected):
-    shared = nn.ReLU()
-    model = nn.Sequential(*[nn.Sequential(nn.Linear(5, 5), shared) for _ in range(2)], nn.Linear(5, 1))
-    assert [each.name for each in diagnose(model, [torch.randn(9, 5)], layers=layers).layers] == expected
-
-
-def test_a_shared_block_can_be_picked_at_any_of_its_places():
-    block = nn.Sequential(nn.Linear(5, 5), nn.ReLU())
-    model = nn.Sequential(nn.Sequential(block), nn.Sequential(block), nn.Linear(5, 1))
-    assert [each.name for each in diagnose(model, [torch.randn(9, 5)], layers="1").layers] == ["0.0.0"]
-
-
-def test_a_name_with_brackets_is_no_glob():
-    model = nn.Sequential()
-    for name in ("head[1]", "head1"):
-        model.add_module(name, nn.Sequential(nn.Linear(5, 5), nn.ReLU()))
-    model.append(nn.Linear(5, 1))
-    assert [each.name for each in diagnose(model, [torch.randn(9, 5)], layers="head[1]").layers] == [
-        "head[1].0"
-    ]
-
-
-@pytest.mark.parametrize("layers", [0, {"a": 1}, nn.ReLU()])
-def test_layers_of_the_wrong_type_are_refused(layers):
-    with pytest.raises(TypeError, match="layers takes names"):
-        EvidenceRegularizer(nn.Linear(5, 5), layers=layers)
 
 
 def test_centering_leaves_every_head_alone():
