@@ -11,14 +11,19 @@ from ebr_kernels import Squash, signed_sums
 from ebr_lightning import evidence_penalty, options
 from ebr_lightning.regularizer import strength
 from ebr_lightning.regularizer.measurement import Health, OnGradient
+from ebr_lightning.regularizer.order import Order
 from ebr_lightning.regularizer.strength import TaskScale
 from ebr_lightning.regularizer.table import Layer
 
 
-def default_constants() -> dict[str, float]:
+def default_constants() -> dict[str, object]:
     """The numbers that decide what `EBRCallback()` does."""
     found = vars(options) | vars(strength)
-    return {name: value for name, value in found.items() if name.isupper() and isinstance(value, float | int)}
+    return {
+        name: value
+        for name, value in found.items()
+        if name.isupper() and isinstance(value, float | int | strength.Regime)
+    }
 
 
 def scaled_penalty(z: Tensor, factors: Tensor, neuron_dim: int, **settings: Any) -> Tensor:
@@ -55,10 +60,11 @@ class DefaultPenalties:
         is_due = [scale.advance() for scale in self.scales]
         if any(is_due):
             later = {layer: frozenset(layers[at + 1 :]) for at, layer in enumerate(layers)}
+            order = Order(later, dict.fromkeys(layers, depth), frozenset())
             for net, sums in enumerate(self._sums(pre_activations)):
                 health = Health(layers, self._shortfall(sums), sums)
                 # In a plain chain, every layer goes by the gradient at the last one.
-                listener = self.scales[net].measure(total, health, later).listener(layers[-1], call=0)
+                listener = self.scales[net].measure(total, health, order).listener(layers[-1], call=0)
                 last_activation.register_hook(functools.partial(self._report, listener, net))
         return total
 

@@ -7,12 +7,13 @@ any penalty has been added to it.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ebr_lightning.regularizer.order import Order
 from ebr_lightning.regularizer.table import Layer
 
 OnGradient = Callable[[Tensor], None]
@@ -30,7 +31,7 @@ class Health(NamedTuple):
 
     def lost_shares(self) -> dict[Layer, float]:
         """The share of each layer's neurons that pass no gradient: off in every row, or saturated."""
-        positive, negative, rows = self.sums.cpu()
+        positive, negative, rows = self.sums
         table = torch.stack([positive <= 0, torch.maximum(positive, negative) > _SATURATED * rows, rows])
         shares = {}
         for layer, own in zip(self.layers, table.split([each.width for each in self.layers], 1), strict=True):
@@ -51,20 +52,15 @@ class Sample(NamedTuple):
     lost: float
     """See `Health.lost_shares`. It is 0 for a layer that the penalty does not revive."""
     is_bounded: bool
+    depth: int
 
 
 class Measurement:
     """Listens to the backward pass that `penalty` is part of. It holds no graph."""
 
-    def __init__(
-        self,
-        penalty: Tensor,
-        health: Health,
-        later: Mapping[Layer, frozenset[Layer]],
-        exits: Collection[Layer],
-        had_no_task: bool,
-    ) -> None:
-        self._later, self._exits, self._had_no_task = later, exits, had_no_task
+    def __init__(self, penalty: Tensor, health: Health, order: Order, had_no_task: bool) -> None:
+        self._later, self._depths, self._exits = order
+        self._had_no_task = had_no_task
         self._health = health._replace(shortfall=health.shortfall.clone(), sums=health.sums.clone())
         self._totals: dict[tuple[Layer, int], Tensor] = {}
         self._weight: Tensor | None = None
@@ -81,8 +77,10 @@ class Measurement:
         """
         if self._weight is None:
             return None
-        tensors = self._weight, self._health.shortfall, *self._totals.values()
-        weight, shortfall, *totals = torch.stack([each.to(self._weight.device) for each in tensors]).tolist()
+        numbers, sums = (self._weight, self._health.shortfall, *self._totals.values()), self._health.sums
+        # Each copy to the host waits for the GPU, so all goes in one.
+        joined = torch.cat([torch.stack([each.to(sums.device) for each in numbers]), sums.flatten()]).cpu()
+        weight, shortfall, *totals = joined[: len(numbers)].tolist()
         if not (weight and all(map(math.isfinite, (weight, shortfall, *totals)))):
             return None
         own: dict[Layer, float] = defaultdict(float)
@@ -94,14 +92,15 @@ class Measurement:
         if all(self._later[layer] for layer in own) and (self._had_no_task or not reached):
             return {}
         last = [layer for layer in own if layer in reached and reached.isdisjoint(self._later[layer])]
-        found, lost = {}, self._health.lost_shares()
+        found, lost = {}, self._health._replace(sums=joined[len(numbers) :].view_as(sums)).lost_shares()
         for layer, later in self._later.items():
             # A last layer counts for those before it, and for any after it that the loss does not reach.
             related = [each for each in last if each == layer or each in later or layer in self._later[each]]
             # The last layers may be in a lightly weighted head, while the main loss enters before them.
             at_exits = [own[each] for each in self._exits if each == layer or each in later]
             size = max([sum(own[each] for each in related), *at_exits])
-            found[layer.label] = Sample(size, shortfall, lost[layer] * layer.rule.revive, layer.is_bounded)
+            to_revive = lost[layer] * layer.rule.revive
+            found[layer.label] = Sample(size, shortfall, to_revive, layer.is_bounded, self._depths[layer])
         return found
 
     def _note_weight(self, gradient: Tensor) -> None:

@@ -4,16 +4,18 @@ The penalty also pulls on healthy neurons, which costs a precise fit. So it back
 small, and returns when that grows. A layer that has lost neurons keeps strength until most are back.
 """
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ebr_lightning._core.ranks import gathered
 from ebr_lightning.regularizer.measurement import Health, Measurement, Sample
+from ebr_lightning.regularizer.order import Order
 from ebr_lightning.regularizer.table import Layer
 
 # Makes the factor about 1 for cross-entropy, early in training.
@@ -23,19 +25,39 @@ GAIN = 2.0
 # penalty would stay as large a part of it as ever, and a regression would never get precise.
 RETREAT = 2
 
-# The need rises at a mean shortfall above this, and falls at one below half of it. A tanh net that fits well
-# has many neurons with little evidence, whereas a ReLU without evidence is lost.
-BOUNDED_TOLERANCE, UNBOUNDED_TOLERANCE = 0.5, 0.1
-# It moves by this ratio at each measurement, between the least need and 1. Bounded layers start at 1, because
-# they collapse within a few steps. Unbounded ones start at the least, as a strong start costs precision.
+# The need falls by this ratio at each measurement, down to the least.
 NEED_STEP, LEAST_NEED = 2**0.5, 2**-10
+
+
+class Regime(NamedTuple):
+    """How the need behaves in one kind of layer."""
+
+    tolerance: float
+    """The need rises at a mean shortfall above this, and falls at one below half of it."""
+    first_need: float
+    most_need: float = 1
+    rise: float = NEED_STEP
+
+
+# A tanh net that fits well has many neurons with little evidence, but it can collapse within a few steps.
+BOUNDED = Regime(tolerance=0.5, first_need=1)
+# A ReLU without evidence is lost, but a strong start would cost precision.
+UNBOUNDED = Regime(tolerance=0.1, first_need=LEAST_NEED)
+# The penalty makes a ReLU shut out rows, and a deep stack of those scrambles its signal.
+DEEP_UNBOUNDED = UNBOUNDED._replace(tolerance=0.3)
+# At too high a learning rate, neurons keep dying, and one that comes back late can blow the net up. So they
+# are held firmly and at once. That is safe with Adam, whose steps do not grow with the gradient.
+DYING = UNBOUNDED._replace(most_need=64, rise=16)
+# It applies if this share of the neurons dies in so many updates, as under Adam's full-sized first steps.
+# Deaths under SGD build up later, and there so strong a penalty would itself diverge.
+MASS_DEATH, FIRST_UPDATES = 0.2, 2
 
 # A layer keeps the peak's strength times this power of its share of lost neurons. A precise fit often needs
 # a fifth of its neurons off, and a lower power would fight that.
 HOLD_POWER = 4
 
-# More bounded layers than this can saturate and collapse with no shortfall to warn of it. So the deeper and
-# the narrower such a net is, the less it backs off.
+# A net with more layers than this is deep. Bounded layers can then saturate and collapse with no shortfall to
+# warn of it. So the deeper and the narrower such a net is, the less it backs off.
 SAFE_DEPTH, SAFE_WIDTH = 10, 32
 
 # Each measurement waits for the GPU. The interval is a prime, so that losses that take turns all get theirs.
@@ -55,14 +77,16 @@ class _Estimate(NamedTuple):
     need: float = 1.0
     lost: float = 0.0
 
-    def updated(self, sample: Sample) -> "_Estimate":
-        size, shortfall, lost, is_bounded = sample
-        shortfall /= BOUNDED_TOLERANCE if is_bounded else UNBOUNDED_TOLERANCE
+    def updated(self, sample: Sample, is_dying: bool) -> "_Estimate":
+        size, shortfall, lost, is_bounded, depth = sample
+        unbounded = DEEP_UNBOUNDED if depth > SAFE_DEPTH else DYING if is_dying else UNBOUNDED
+        regime = BOUNDED if is_bounded else unbounded
+        shortfall /= regime.tolerance
         if self.size and self.peak:  # go halfway, on a logarithmic scale
             size = self.size * min(max(math.sqrt(size / self.size), 1 / _MAX_CHANGE), _MAX_CHANGE)
-        need = self.need if self.peak else 1 if is_bounded else LEAST_NEED
-        need *= NEED_STEP if shortfall > 1 else 1 / NEED_STEP if shortfall < 0.5 else 1
-        return _Estimate(size, max(size, self.peak), min(max(need, LEAST_NEED), 1), lost)
+        need = self.need if self.peak else regime.first_need
+        need *= regime.rise if shortfall > 1 else 1 / NEED_STEP if shortfall < 0.5 else 1
+        return _Estimate(size, max(size, self.peak), min(max(need, LEAST_NEED), regime.most_need), lost)
 
 
 class TaskScale:
@@ -74,6 +98,8 @@ class TaskScale:
         self._steps = 0
         self._estimates: dict[str, _Estimate] = {}
         self._has_no_task = False
+        self._early_deaths: list[float] = []
+        """The share of the neurons that each of the first updates killed."""
         self._measurements: list[Measurement] = []
         self._readings: list[Reading] | None = None
         """Of the steps since the last update. None if no regular measurement was due in them."""
@@ -84,6 +110,10 @@ class TaskScale:
     def has_news(self) -> bool:
         """Whether to `update`."""
         return self._readings is not None or bool(self._measurements)
+
+    @property
+    def _is_dying(self) -> bool:
+        return any(died > MASS_DEATH for died in itertools.accumulate(self._early_deaths))
 
     def factor(self, layer: Layer, depth: int) -> float:
         """It is 0 until a gradient has been seen: too strong a first step would spoil Adam's moments.
@@ -110,15 +140,9 @@ class TaskScale:
         is_due, self._has_newcomer = is_regular or self._has_newcomer, False
         return is_due
 
-    def measure(
-        self,
-        penalty: Tensor,
-        health: Health,
-        later: Mapping[Layer, frozenset[Layer]],
-        exits: Collection[Layer] = (),
-    ) -> Measurement:
-        """Starts to listen to the backward pass that `penalty` will be part of. See `Order`."""
-        self._measurements.append(Measurement(penalty, health, later, exits, self._has_no_task))
+    def measure(self, penalty: Tensor, health: Health, order: Order) -> Measurement:
+        """Starts to listen to the backward pass that `penalty` will be part of."""
+        self._measurements.append(Measurement(penalty, health, order, self._has_no_task))
         return self._measurements[-1]
 
     def update(self, is_synced: bool) -> None:
@@ -132,8 +156,14 @@ class TaskScale:
         self._readings, self._measurements = None, []
         if is_synced:
             readings = [each for theirs in gathered(readings) for each in theirs]
-        for label, sample in _averaged(readings).items():
-            self._estimates[label] = self._estimates.get(label, _Estimate()).updated(sample)
+        samples = _averaged(readings)
+        deaths = [
+            samples[label].lost - old.lost for label, old in self._estimates.items() if label in samples
+        ]
+        if deaths and len(self._early_deaths) < FIRST_UPDATES:
+            self._early_deaths.append(statistics.fmean(deaths))
+        for label, sample in samples.items():
+            self._estimates[label] = self._estimates.get(label, _Estimate()).updated(sample, self._is_dying)
         if readings:  # if the penalty goes to backward alone, there is nothing to be in proportion to
             self._has_no_task = not self._estimates
             self.revision += 1
@@ -145,12 +175,14 @@ class TaskScale:
             "steps": self._steps,
             "estimates": {label: list(each) for label, each in estimates.items()},
             "has_no_task": self._has_no_task,
+            "early_deaths": self._early_deaths.copy(),
             "readings": self._collected() if is_regular else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps, self._has_no_task = state["steps"], state["has_no_task"]
         self._estimates = {label: _Estimate(*each) for label, each in state["estimates"].items()}
+        self._early_deaths = list(state["early_deaths"])
         self._readings, self._measurements = state["readings"], []
         self._met.clear()
         self.revision += 1
@@ -162,8 +194,8 @@ class TaskScale:
 
     def _with_first_guesses(self) -> dict[str, _Estimate]:
         samples = _averaged(self._collected())
-        guesses = {label: _Estimate().updated(each)._replace(peak=0.0) for label, each in samples.items()}
-        return guesses | self._estimates
+        guesses = {label: _Estimate().updated(each, self._is_dying) for label, each in samples.items()}
+        return {label: guess._replace(peak=0.0) for label, guess in guesses.items()} | self._estimates
 
 
 def _averaged(readings: list[Reading]) -> dict[str, Sample]:

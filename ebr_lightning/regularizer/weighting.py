@@ -81,7 +81,7 @@ class Weighting:
 
     def measure(self, penalty: Tensor, health: Health, choice: Choice, calls: Sequence[Call]) -> None:
         """Has the backward pass that `penalty` joins report the size of the loss's gradient."""
-        measurement = self._task.measure(penalty, health, choice.order.later, choice.order.exits)
+        measurement = self._task.measure(penalty, health, choice.order)
         nodes = self._tracer.watcher.tape.nodes()
         for position, _, layer, _ in choice.picks:
             call = calls[position]

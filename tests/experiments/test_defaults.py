@@ -8,6 +8,7 @@ import pytest
 from benchmarks.experiments.plasticity.methods import CONTINUAL_STRENGTH
 from benchmarks.experiments.plasticity.remedies import ContinualPenalty
 from ebr_lightning.options import THRESHOLD_FRACTION, default_strength
+from ebr_lightning.regularizer import strength
 from examples import demo
 
 CARD = (Path(__file__).parents[2] / "docs" / "method.md").read_text(encoding="utf-8")
@@ -25,6 +26,13 @@ def default_of(setting):
 def test_the_formulas_give_the_default_strengths(kind, neurons, depth):
     stated = eval(default_of(f"`strength`, {kind}"), {"N": neurons, "D": depth})
     assert default_strength(kind == "bounded", neurons, depth) == pytest.approx(stated)
+
+
+def test_the_table_of_needs_is_the_codes():
+    rows = re.findall(r"^\| [^|]+\| (0\.\d \| [^|]+\| [^|]+\| \d+) \|", CARD, re.MULTILINE)
+    stated = [[eval(cell.replace("√2", "2**0.5")) for cell in row.split("|")] for row in rows]
+    regimes = strength.BOUNDED, strength.UNBOUNDED, strength.DYING, strength.DEEP_UNBOUNDED
+    assert stated == [[each.tolerance, each.first_need, each.rise, each.most_need] for each in regimes]
 
 
 def test_the_threshold_is_the_default():

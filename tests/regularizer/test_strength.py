@@ -305,6 +305,38 @@ def test_a_relu_net_starts_weak_and_grows_only_if_it_lacks_evidence(is_healthy):
     assert found[2::2] == pytest.approx([0.2 / 1024 * growth**each for each in range(1, 9)], rel=1e-4)
 
 
+@pytest.mark.parametrize(("depth", "growth"), [(10, 2**8), (11, 1)])
+def test_a_deep_relu_net_is_allowed_more_shortfall(depth, growth):
+    model = mlp(nn.ReLU, (2, *[2] * depth, 1))
+    for layer in model[::2]:  # each layer hands on z and -z
+        layer.weight.data = torch.tensor([[1.0, -1], [-1, 1]])[: layer.out_features]
+        nn.init.zeros_(layer.bias)
+    # Half the rows give each side 0.064 of evidence, which is a fifth short of the threshold.
+    x = torch.tensor([[1.0, 0], [0, 1]]).repeat(32, 1) * math.atanh(0.064)
+    found = strengths_of(model, [x] * 17)[0]
+    assert found[-1] == pytest.approx(default_strength(False, 2, depth) / 1024 * growth, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dies_at", "is_resumed", "most"), [(0, False, 1), (3, False, 1), (2, False, 64), (2, True, 64)]
+)
+def test_only_neurons_that_die_in_the_first_updates_take_the_need_above_one(dies_at, is_resumed, most):
+    model, x = mlp(nn.ReLU, (3, 20, 1)), 9 * torch.randn(64, 3)
+    regularizer = EvidenceRegularizer(model)
+    for step in range(200):
+        if step == dies_at:
+            model[0].bias.data[:6] = -1e3
+        if is_resumed and step in (1, 9):
+            regularizer.detach()
+            state, regularizer = regularizer.state_dict(), EvidenceRegularizer(model)
+            regularizer.load_state_dict(state)
+        (model(x).sum() + regularizer.penalty()).backward()
+    size = len(x) * model[-1].weight.abs().sum().item() / math.sqrt(20)
+    assert regularizer.strength == pytest.approx(
+        default_strength(False, 20, 1) * GAIN * size * most, rel=1e-4
+    )
+
+
 @pytest.mark.parametrize(
     ("activation", "rows", "options", "held"),
     [
