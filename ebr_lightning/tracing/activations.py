@@ -58,7 +58,7 @@ _BOUNDED = ("tanh", "sigmoid", "softsign", "hardtanh", "hardsigmoid")
 # Nonlinear functions that are no known activation. A layer that ends in one is left out by name.
 STEPS = {
     *("sign", "sgn", "round", "floor", "ceil", "heaviside"),
-    *("gt", "ge", "lt", "le", "eq", "ne", "greater", "less", "greater_equal", "less_equal", "not_equal"),
+    *("gt", "ge", "lt", "le", "eq", "greater", "less", "greater_equal", "less_equal"),
 }
 UNKNOWN = STEPS | {
     *("sin", "cos", "tan", "asin", "acos", "atan", "arctan", "sinh", "cosh", "asinh", "sinc", "erf", "erfc"),

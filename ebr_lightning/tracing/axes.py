@@ -35,6 +35,8 @@ class Applied(NamedTuple):
     args: tuple
     kwargs: dict[str, Any]
     operands: Sequence[Tensor]
+    mask_shape: Sequence[int] | None = None
+    """Of the `attention_mask` in effect, if there is one."""
 
     @property
     def dim(self) -> Any:
@@ -158,18 +160,22 @@ def contracted(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) 
     return SCORES if (-2 if position else -1) in axes or -min(axes) > output.ndim else axes
 
 
-def flips_rows(call: Applied, x: Tensor, axes: Axes) -> bool:
-    """For `flip` and `roll`. Where the neurons are not known, the first two axes are taken for rows."""
+def flips_rows(call: Applied, x: Tensor, axes: Axes, mask_shape: Sequence[int]) -> bool:
+    """For `flip` and `roll`. Where the neurons are not known, the mask's shape tells which axes are rows."""
     given = {"flipud": [0], "fliplr": [1]}.get(call.name) or call.args[1 + (call.name == "roll") :]
     dims = {dim % x.ndim for dim in tree_leaves(call.kwargs.get("dims", given)) if x.ndim and dim is not None}
-    rows = {0, 1} if isinstance(axes, str) else {dim for dim in range(x.ndim) if dim - x.ndim not in axes}
-    return not dims or not dims.isdisjoint(rows)
+    if isinstance(axes, str):
+        return any(dim < 2 and x.shape[dim] in mask_shape for dim in dims or range(x.ndim))
+    return any(dim - x.ndim not in axes for dim in dims or range(x.ndim))
 
 
-def row_strides(x: Tensor, axes: Axes) -> list[int]:
-    """Of the first two axes that hold several rows. A transpose keeps them, and so shows their order."""
-    dims = [dim for dim in range(-x.ndim, 0) if isinstance(axes, str) or dim not in axes]
-    return [x.stride(dim) for dim in dims if x.shape[dim] > 1][:2] if has_strides(x) else []
+def flattens_tokens_first(x: Tensor, output: Tensor, mask_shape: Sequence[int]) -> bool:
+    """Whether a reshape goes between `[T, B, ...]` and `[T * B, ...]`, for a mask of `[B, T]`."""
+    samples, tokens = mask_shape
+    if samples == tokens or min(samples, tokens) == 1 or not has_strides(x):
+        return False
+    pairs = (x.shape, output.shape), (output.shape, x.shape)
+    return any(split[:2] == (tokens, samples) and flat[:1] == (tokens * samples,) for split, flat in pairs)
 
 
 def of_product(call: Applied, weight: Tensor, output: Tensor) -> Axes:

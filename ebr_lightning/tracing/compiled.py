@@ -184,6 +184,7 @@ class _WatchedGraph:
         for at, tag in given.items():
             if tag is not None:
                 replay.tape.tag(self._inputs[at], tag)
+        replay.take_outer_mask(self._lines, watcher.mask)
         with torch.enable_grad():
             replay.play(self._lines)
 

@@ -76,7 +76,8 @@ class Upstream:
         """Rows are in place again once they meet others that are, as in a residual sum."""
         if step is Op.NEW_MASK:
             self._mask_given_at = at
-        from_batch = self._from_batch.intersection(parents)  # a table of positions fits any order
+        # Other operands, such as a table of positions, say nothing of where the batch's rows are.
+        from_batch = self._from_batch.intersection(parents)
         if from_batch or step is Op.INPUT:
             self._from_batch.add(at)
         own = [

@@ -1,7 +1,7 @@
 """Follows the batch through one PyTorch operation: writes its entry to the tape, and tags its outputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from ebr_lightning.tracing.taps import Tap
 def follow(
     tape: Tape,
     host: Tap,
+    mask_shape: Sequence[int] | None,
     tag_of: Callable[[Tensor], Tag | None],
     operation: Operation,
     args: tuple,
@@ -56,9 +57,9 @@ def follow(
         operands.reverse()
     if name == "broadcast_tensors":
         for x, output in zip(operands, outputs, strict=True):
-            follow(tape, host, tag_of, operation_of("expand"), (x,), {}, output)
+            follow(tape, host, mask_shape, tag_of, operation_of("expand"), (x,), {}, output)
         return
-    call = Applied(name, args, kwargs, operands)
+    call = Applied(name, args, kwargs, operands, mask_shape)
     tagged = [
         (x, tag) for x in (operands[:1] if name in names.READ_FIRST else operands) if (tag := tag_of(x))
     ]
@@ -67,7 +68,7 @@ def follow(
     if operation.is_ordinary and is_alone and len(tagged) == 1 and type(flow := tagged[0][1]) is Flow:
         for output in outputs:
             axes = operation.axes_after(call, tagged[0][0], flow.axes, output)
-            step = operation.step_for(call, tagged[0][0], flow.axes, output, axes)
+            step = operation.step_for(call, tagged[0][0], flow.axes, output)
             tape.tag(output, Flow(tape.add(step, (flow.index,)), axes, flow.source))
         return
     if operands:
@@ -131,7 +132,7 @@ class _Application:
         return output.ndim >= 2 and (self._role() is not Op.AFFINE or output.shape != self._main()[0].shape)
 
     def _derived_weights(self, output: Tensor, is_cut: bool, position: int | None) -> Weights:
-        weight, (role, owner, slot, _, is_transposed) = self._main()
+        weight, (role, owner, slot, _, is_transposed, is_fitted) = self._main()
         if self.name in ("getitem", "index_select") and len(self.call.operands) > 1:
             role = Op.ROUTE  # an expert's weights, picked by a tensor
         elif self.name in ("getitem", "select", "narrow"):
@@ -139,12 +140,20 @@ class _Application:
             slot += (", ".join(map(_as_written, index)),)
         elif self.name in names.COPIES and _matrices_in(output) > _matrices_in(weight):
             role = Op.COPIED if _matrices_in(weight) == 1 else Op.ROUTE  # copies are no ensemble's members
-        elif self.name in names.COPIES and output.numel() > weight.numel() == max(weight.shape, default=1):
-            role = Op.COPIED
         elif position is not None:
             slot += (str(position),)
         is_trainable = not is_cut and any(tag.is_trainable for _, tag in self.weights)
-        return Weights(role, owner, slot, is_trainable, is_transposed != (self.name in names.TRANSPOSES))
+        is_transposed ^= self.name in names.TRANSPOSES
+        return Weights(
+            role, owner, slot, is_trainable, is_transposed, is_fitted or self._fits(weight, output)
+        )
+
+    def _fits(self, weight: Tensor, output: Tensor) -> bool:
+        """Whether it cuts `weight` to a length, or repeats one vector."""
+        if self.name == "getitem":
+            return any(isinstance(each, slice) and each.stop is not None for each in self.call.index)
+        is_one_vector = weight.numel() in weight.shape and all(each is weight for each, _ in self.weights)
+        return self.name == "narrow" or (is_one_vector and output.numel() > weight.numel())
 
     def _main(self) -> tuple[Tensor, Weights]:
         """The weight matrix, and not the bias."""
@@ -199,12 +208,7 @@ class _Application:
         if role is Op.NORM and isinstance(axes, str):
             return LAST
         spanned = tuple(dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1)
-        if (
-            self.name == "mul"
-            and tag.role is not Op.COPIED
-            and not isinstance(axes, str)
-            and has_strides(weight)
-        ):
+        if self.name == "mul" and not tag.is_fitted and not isinstance(axes, str) and has_strides(weight):
             # The members of a BatchEnsemble share a product, and each scales it with weights of its own.
             own = tuple(dim for dim in spanned if weight.stride(dim))
             if set(axes) < set(own):
@@ -219,16 +223,18 @@ class _Application:
         is_larger = self.name in names.EXTREMES and (
             len(self.call.operands) > 1 or (has_neurons and len(axes) < len(self.flows[0][1].axes))
         )
-        if (self.name in UNKNOWN or is_square or is_larger) and (has_neurons or self.name == "topk"):
+        # Comparing with a constant finds padding, whereas comparing with the maximum picks a winner.
+        is_unknown = self.name in UNKNOWN and (self.name != "eq" or len(self.flows) > 1)
+        if (is_unknown or is_square or is_larger) and (has_neurons or self.name == "topk"):
             parents = (self.tape.add(Unknown("square" if is_square else self.name, self.host), parents),)
         source = self.flows[0][1].source if len(self.flows) == 1 else None
-        return Flow(self.tape.add(Op.PLAIN if is_larger else self._step(output, axes), parents), axes, source)
+        return Flow(self.tape.add(Op.PLAIN if is_larger else self._step(output), parents), axes, source)
 
-    def _step(self, output: Tensor, axes: Axes) -> Step:
+    def _step(self, output: Tensor) -> Step:
         if self._picks_rows():
             return Op.ROUTE
         x, flow = self.flows[0]
-        step = self.operation.step_for(self.call, x, flow.axes, output, axes)
+        step = self.operation.step_for(self.call, x, flow.axes, output)
         joins_rows = self.name == "cat" and step is Op.PLAIN and not self.call.acts_on(x, flow.axes)
         return Op.JOIN if joins_rows else step
 

@@ -110,8 +110,8 @@ def why_misplaced(verdict: Verdict, call: Call) -> str | None:
     if Op.ROUTE in moves:
         return ROUTED
     rows = _rows(call.shape, site.axes)
-    # While samples and tokens have an axis each, `as_taken` finds their order. Users order their own masks.
     is_reordered = Op.FLIP in moves or (Op.SWAP in moves and len(rows) == 1)
+    # Whoever gives a `mask` gives it in the order of the rows, so only the default one can be wrong.
     is_applied = site.host.tracer.follows_calls and mask_fits(mask.shape, rows)
     return REORDERED if is_reordered and is_applied else None
 
@@ -119,9 +119,9 @@ def why_misplaced(verdict: Verdict, call: Call) -> str | None:
 def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
     """For each of these calls: why it must be left out, `UNMASKED` if users should know that, or None.
 
-    A layer after pooling has one row a sample, and all of them count. One that runs once for each token looks
-    the same, but for its many calls. A mask that the user gave is an error if it does not fit a layer that
-    has positions, or fits no layer at all.
+    A layer after pooling has one row a sample, and all of them count. So they do in a layer that runs once
+    for each token, which therefore counts padding. A mask that the user gave is an error if it does not
+    fit a layer that has positions, or fits no layer at all.
     """
     obstacles: list[str | None] = []
     any_fits, error = False, None
@@ -144,7 +144,8 @@ def mask_obstacles(calls: Sequence[tuple[Verdict, Call]]) -> list[str | None]:
             if len(rows) > 1:
                 raise error
         if rows == list(mask.shape[:1]) and not fits:
-            obstacles.append(UNMASKED if runs[verdict.label, id(call.mask)] > 1 else None)
+            runs_for_each_token = runs[verdict.label, id(call.mask)] >= max(mask.shape[-1] - 1, 2)
+            obstacles.append(UNMASKED if runs_for_each_token else None)
         else:
             obstacles.append(None if fits else UNMASKED if is_default else UNMATCHED)
     if error is not None and not any_fits:

@@ -48,13 +48,14 @@ READ_FIRST = _names("to type_as expand_as view_as reshape_as getitem") | PICKS
 """Their other tensors give only a shape, a dtype or indices."""
 ELEMENTWISE = SCATTERS | _names(
     "add sub mul div pow addcmul addcdiv lerp where masked_fill cat stack copy maximum minimum clamp "
-    "gt ge lt le eq ne scaled_dot_product_attention"
+    "gt ge lt le eq scaled_dot_product_attention"
 )
 """With weights, these act elementwise. Any other function of a weight matrix is taken for a product."""
 
+_RESHAPES = _names("view view_as reshape reshape_as flatten unflatten ravel")
 _MOVES: list[tuple[frozenset[str], Move]] = [
     (TRANSPOSES | _names("squeeze unsqueeze select unbind as_strided"), axes.viewed),
-    (_names("view view_as reshape reshape_as flatten unflatten ravel"), axes.reshaped),
+    (_RESHAPES, axes.reshaped),
     (_names("pixel_shuffle pixel_unshuffle unfold fold diagonal rot90 diag_embed outer"), axes.shuffled),
     (_names("dstack t_copy transpose_copy permute_copy"), axes.shuffled),
     (_names("getitem"), axes.indexed),
@@ -70,7 +71,7 @@ _MOVES: list[tuple[frozenset[str], Move]] = [
 _STEPS = {
     **dict.fromkeys(REDUCTIONS, Op.POOL),
     **dict.fromkeys(SCATTERS, Op.SCATTER),
-    **dict.fromkeys(TRANSPOSES, Op.SWAP),
+    **dict.fromkeys(_RESHAPES, Op.SWAP),
     **dict.fromkeys(["flip", "flipud", "fliplr", "roll"], Op.FLIP),
     **dict.fromkeys(["repeat", "tile", "repeat_interleave"], Op.COPIED),
     **{"mul": Op.MULTIPLY, "stack": Op.JOIN, "sample_dirichlet": Op.SCALE},
@@ -101,14 +102,17 @@ class Operation(NamedTuple):
         """Where the neurons of the operand `x` are in an output."""
         return before if isinstance(before, str) else self.move(call, x, before, output)
 
-    def step_for(self, call: Applied, x: Tensor, before: Axes, output: Tensor, after: Axes) -> Op:
-        """Its entry for this output. `before` are the neuron axes of `x`, and `after` the output's."""
-        step = self.step
-        if step is Op.FLIP:
-            return step if axes.flips_rows(call, x, before) else Op.PLAIN
-        if step is Op.SWAP:
-            old, new = axes.row_strides(x, before), axes.row_strides(output, after)
-            return step if old != new == old[::-1] else Op.PLAIN
+    def step_for(self, call: Applied, x: Tensor, before: Axes, output: Tensor) -> Op:
+        """Its entry for this output. `before` are the neuron axes of the operand `x`."""
+        step, mask_shape = self.step, call.mask_shape
+        if step is Op.FLIP or step is Op.SWAP:
+            if mask_shape and (
+                axes.flips_rows(call, x, before, mask_shape)
+                if step is Op.FLIP
+                else axes.flattens_tokens_first(x, output, mask_shape)
+            ):
+                return step
+            step = Op.PLAIN
         return step if output.is_floating_point() or output.is_complex() else Op.DISCRETE
 
 

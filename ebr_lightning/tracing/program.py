@@ -96,8 +96,10 @@ class Reader:
             if target is mark_entry:
                 body = self._read_nodes(graph, nodes, own)
                 outputs = self._resolved(own[-1].args[0]) if own[-1].target is mark_exit else []
-                token, _, _, sets_mask, inputs = Entered(*args)
-                line = Line(_MODULE, (token, *inputs), {"sets_mask": sets_mask}, outputs, tuple(body))
+                token, mask, _, sets_mask, inputs = Entered(*args)
+                line = Line(
+                    _MODULE, (token, *inputs), {"sets_mask": sets_mask, "mask": mask}, outputs, tuple(body)
+                )
             elif target is mark_gauge:
                 self.gauges[node.graph] = self.gauges.get(node.graph) or node.all_input_nodes[0]
             elif node.op == "get_attr":
@@ -175,8 +177,19 @@ class Replay(Watcher):
         super().__init__(host, owners, Listener(), scoped=True)
         self._taps = taps
         self._line: Line | None = None
+        self._graphs_mask: Any = None
+        """The stand-in for the mask in effect."""
         self.places: dict[int, tuple[Line, Tensor, Any, Tap | None]] = {}
         """The line, the input, the output and the source of each activation, by the index of its entry."""
+
+    def mask_shape(self) -> torch.Size | None:
+        mask = self._graphs_mask
+        return mask.shape if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+    def take_outer_mask(self, lines: list[Line], actual: Any) -> None:
+        """For the lines outside any module. A stand-in is preferred, as its sizes are those of the others."""
+        modules = [line.kwargs for line in lines if line.operation is _MODULE]
+        self._graphs_mask = next((each["mask"] for each in modules if not each["sets_mask"]), actual)
 
     def play(self, lines: Any) -> None:
         for line in lines:
@@ -218,10 +231,11 @@ class Replay(Watcher):
         elif tap.is_whole:
             (self.run_registered if tap.kind else self.run_source)(tap, inner, args, {})
         else:
-            outer = self.mask
-            self.use_mask(line if line.kwargs["sets_mask"] else outer)
+            outer = self.mask, self._graphs_mask
+            self._graphs_mask = line.kwargs["mask"]
+            self.use_mask(line if line.kwargs["sets_mask"] else self.mask)
             self.leave(self.enter(tap, args, {}), args, inner())
-            self.mask = outer
+            self.mask, self._graphs_mask = outer
 
 
 class _Body(torch.autograd.Function):

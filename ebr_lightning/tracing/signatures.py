@@ -28,14 +28,16 @@ class MaskInputs(NamedTuple):
 def mask_inputs_of(lineage: Sequence[nn.Module]) -> MaskInputs | None:
     """For the last of these modules, each of which holds the next.
 
-    Only whole models count, as their inner blocks get the mask in other forms.
+    Only a whole model or decoder counts, as its inner blocks get the mask in other forms.
     """
     own = _parameters(lineage[-1])
     memory = next((own[name] for name in _MEMORY_NAMES if name in own), None)
     if "attention_mask" in own and ("input_ids" in own or "inputs_embeds" in own):
         return MaskInputs(own["attention_mask"], memory)
-    if memory and all(_parameters(outer).keys().isdisjoint(_MEMORY_NAMES) for outer in lineage[:-1]):
-        return MaskInputs(None, memory)
+    # Heads and attention modules take an encoder's output too, but they keep its rows.
+    if memory and memory.position and "Decoder" in type(lineage[-1]).__name__:
+        around = [mask_inputs_of(lineage[:end]) for end in range(1, len(lineage))]
+        return None if any(each and each.memory for each in around) else MaskInputs(None, memory)
     takes_images = next(iter(own), None) == "pixel_values" and "input_ids" not in own
     return MaskInputs(None, None) if takes_images else None
 

@@ -29,7 +29,7 @@ class Op(Enum):
     PRODUCT = auto()  # weights that mix features: a matrix product, a convolution, a lookup
     NORM = auto()  # a normalisation with weights
     AFFINE = auto()  # weights applied elementwise, such as a bias
-    COPIED = auto()  # repeated along an axis; of weights: one vector or matrix, repeated
+    COPIED = auto()  # repeated along an axis; of weights: one matrix, repeated along leading axes
     MULTIPLY = auto()  # of weights: each of their rows times all of the input, a product once it is summed
     GATE = auto()  # its input is used as a factor for many values, as features may be too
     SCALE = auto()  # its input sizes noise, or is one factor for all of a row's neurons, as no feature is
@@ -39,7 +39,7 @@ class Op(Enum):
     ROUTE = auto()  # picks rows by index
     SCATTER = auto()  # puts rows back by index
     FLIP = auto()  # reverses or rolls rows, which a second one is taken to undo
-    SWAP = auto()  # exchanges two axes of rows, as from batch-first to sequence-first
+    SWAP = auto()  # flattens rows that have tokens before samples, or unflattens them again
     NEW_MASK = auto()  # a model is called with a mask of its own, which fits its rows as they are now
     JOIN = auto()  # sets several tensors' rows one after another
     UNSEEN = auto()  # ran out of sight, and may hold an activation
@@ -60,6 +60,8 @@ class Weights(NamedTuple):
     is_trainable: bool
     is_transposed: bool = False
     """Tells apart the two ways in which a tied autoencoder applies one matrix."""
+    is_fitted: bool = False
+    """Whether they were cut or repeated to a size, as weights for each position are to the batch's length."""
 
 
 class Site(NamedTuple):

@@ -215,7 +215,7 @@ class Tracer:
 
     @never_compiled
     def _note_masked(self, batch: Any, mask: Tensor) -> None:
-        """A mask fits no longer if the batch's rows are reordered, even before they reach any weights."""
+        """Tags the masked tensors, so that a move of their rows is seen before they reach any weights."""
         self._threads.watcher.note_batch(masked_tensors(batch, mask))
 
     def _by_tap(self, masks: object) -> MasksByTap:

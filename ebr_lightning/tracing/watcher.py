@@ -184,7 +184,7 @@ class Watcher:
             if self.is_muted:
                 self._wave = result if operation.name in ("sin", "cos") else self._wave
             elif not self.is_recomputing:
-                follow(self.tape, self.host, self.tag_of, operation, args, kwargs, result)
+                follow(self.tape, self.host, self.mask_shape(), self.tag_of, operation, args, kwargs, result)
             return result
         return self._run_activation(operation, function, args, kwargs)
 
@@ -197,6 +197,10 @@ class Watcher:
         for tensor in tensors:
             if self.tag_of(tensor) is None:
                 self.tape.tag(tensor, batch)
+
+    def mask_shape(self) -> torch.Size | None:
+        """Of the mask in effect, if it is one of samples and tokens."""
+        return self.mask.shape if isinstance(self.mask, Tensor) and self.mask.ndim == 2 else None
 
     def use_mask(self, mask: Any) -> None:
         """For all that runs inside the module that has just started."""

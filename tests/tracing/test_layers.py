@@ -158,6 +158,18 @@ CASES = {
         {"a": 5},
         {},
     ),
+    "a scale for each position": lambda: (
+        model_of(
+            lambda m, h, note: note(m.a(h.view(5, 4, 5)) * m.scale[:4]).relu().view_as(h), "a", scale=(9, 5)
+        ),
+        {"a": 5},
+        {},
+    ),
+    "a comparison that finds padding": lambda: (
+        model_of(lambda m, h, note: (z := m.a(h)) * ~(z == 0).all(-1, keepdim=True), "a"),
+        {},
+        {},
+    ),
     "a bias for each position": lambda: (
         model_of(lambda m, h, note: note(m.a(h)[:, None] + m.bias).relu().mean(1), "a", bias=(3, 5)),
         {"a": 5},

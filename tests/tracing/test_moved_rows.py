@@ -59,6 +59,7 @@ def run_two_ways(model, is_compiled, **options):
         (same, lambda h: h.roll(2, 1)),
         (lambda ids: ids.t().flatten(), same),
         (same, lambda h: h.transpose(0, 1).reshape(-1, 4)),
+        (same, lambda h: torch.stack(h.unbind(1)).view(-1, 4)),
         (same, lambda h: h.permute(2, 0, 1).permute(2, 1, 0).flatten(0, 1)),
     ],
 )
@@ -79,6 +80,8 @@ def test_reordered_rows_are_left_out_by_name(moves, is_compiled, size):
         (same, lambda h: h.flip(-1)),
         (same, lambda h: h + h.roll(1, 1)),
         (same, lambda h: h.mT.mT.flatten(0, 1)),
+        (same, lambda h: torch.stack(h.unbind(1)).transpose(0, 1).reshape(-1, 4)),
+        (torch.t, lambda h: h.flatten(0, 1).view(5, 8, 4).transpose(0, 1).flatten(0, 1)),
         (torch.t, lambda h: h.transpose(0, 1).flatten(0, 1)),
     ],
 )
@@ -108,6 +111,19 @@ def test_a_model_may_be_called_with_tokens_and_a_mask_that_moved_together(move, 
         assert_near(gradients(model, 0 * run(move(ids), move(mask)).sum() + regularizer.penalty()), expected)
 
 
+def test_a_head_on_an_encoders_output_is_no_decoder():
+    class Head(Block):
+        def forward(self, encoder_output):
+            return super().forward(encoder_output)
+
+    model, x, (ids, mask) = Head(), torch.randn(8, 5, 4), padded(0)
+    expected = gradients(model, by_hand(model.first(x)[mask]))
+    with EvidenceRegularizer(model, **SETTINGS) as regularizer:
+        regularizer.set_batch({"attention_mask": mask, "labels": ids})
+        model(x)
+        assert_near(gradients(model, regularizer.penalty()), expected)
+
+
 def test_mixing_samples_into_others_is_no_routing(size):
     model, x, (_, mask) = Block(), torch.randn(8, 5, 4), padded(0)
     order = torch.randperm(8)
@@ -118,7 +134,7 @@ def test_mixing_samples_into_others_is_no_routing(size):
         assert_near(gradients(model, regularizer.penalty()), expected)
 
 
-@pytest.mark.parametrize(("tokens", "is_noted"), [([0], False), (range(5), True)])
+@pytest.mark.parametrize(("tokens", "is_noted"), [([0], False), ([0, 4], False), (range(5), True)])
 def test_a_layer_that_runs_for_each_token_says_that_it_counts_padding(tokens, is_noted):
     model, x, (_, mask) = Block(), torch.randn(8, 5, 4), padded(0)
     with EvidenceRegularizer(model, **SETTINGS) as regularizer:
