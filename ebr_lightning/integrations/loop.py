@@ -78,6 +78,7 @@ class LoopRegularizer:
         self._loss_scale = check_number("loss_scale", loss_scale) if is_number else loss_scale
         self._penalizer = Penalizer(model, combined(options, keywords), scoped=False)
         self._engine = self._penalizer.engine
+        self._engine.note_optimizers(given)
         self._manual = ManualOptimization(type(self).__name__, lambda: False, _ADVICE)
         self._steps = dict.fromkeys(self._optimizers, 0)
         self._taps: dict[Optimizer, set[Tap]] = {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
 
 from ebr_kernels import pooled_penalty
 from ebr_lightning._core.checks import check_format_version
@@ -63,6 +64,10 @@ class Engine:
                 "This model already has an evidence regularizer, so its layers would count twice. Detach "
                 "that one first, and use `overrides` for settings that differ between layers."
             )
+
+    def note_optimizers(self, optimizers: Collection[Optimizer]) -> None:
+        """Call where they are known."""
+        self._weighting.task.has_sgd = any(isinstance(each, SGD) for each in optimizers)
 
     def set_batch(self, batch: Any) -> None:
         self.tracer.set_batch(batch)

@@ -25,7 +25,8 @@ GAIN = 2.0
 # penalty would stay as large a part of it as ever, and a regression would never get precise.
 RETREAT = 2
 
-# The need falls by this ratio at each measurement, down to the least.
+# The need is a factor that grows while the net lacks evidence. Once it has enough, the need falls by this
+# ratio at each measurement, down to the least.
 NEED_STEP, LEAST_NEED = 2**0.5, 2**-10
 
 
@@ -43,13 +44,13 @@ class Regime(NamedTuple):
 BOUNDED = Regime(tolerance=0.5, first_need=1)
 # A ReLU without evidence is lost, but a strong start would cost precision.
 UNBOUNDED = Regime(tolerance=0.1, first_need=LEAST_NEED)
-# The penalty makes a ReLU shut out rows, and a deep stack of those scrambles its signal.
+# The penalty turns a ReLU off for some rows. Over many layers, that loses much of what tells the rows apart.
 DEEP_UNBOUNDED = UNBOUNDED._replace(tolerance=0.3)
-# At too high a learning rate, neurons keep dying, and one that comes back late can blow the net up. So they
-# are held firmly and at once. That is safe with Adam, whose steps do not grow with the gradient.
+# At too high a learning rate, neurons keep dying, and one that comes back late can blow the net up. A strong
+# penalty from the start keeps them alive. Adam bears that, as its steps do not grow with the gradient.
 DYING = UNBOUNDED._replace(most_need=64, rise=16)
-# It applies if this share of the neurons dies in so many updates, as under Adam's full-sized first steps.
-# Deaths under SGD build up later, and there so strong a penalty would itself diverge.
+# A net is dying if its first two updates kill this share of the neurons. Adam's first steps are full-sized,
+# whereas SGD kills so quickly only where it is about to diverge.
 MASS_DEATH, FIRST_UPDATES = 0.2, 2
 
 # A layer keeps the peak's strength times this power of its share of lost neurons. A precise fit often needs
@@ -95,6 +96,8 @@ class TaskScale:
     def __init__(self) -> None:
         self.revision = 0
         """Rises whenever the factors may have changed."""
+        self.has_sgd = False
+        """Whether it is known that SGD trains the model, and so that `DYING` would be too strong."""
         self._steps = 0
         self._estimates: dict[str, _Estimate] = {}
         self._has_no_task = False
@@ -113,7 +116,7 @@ class TaskScale:
 
     @property
     def _is_dying(self) -> bool:
-        return any(died > MASS_DEATH for died in itertools.accumulate(self._early_deaths))
+        return not self.has_sgd and max(itertools.accumulate(self._early_deaths), default=0) > MASS_DEATH
 
     def factor(self, layer: Layer, depth: int) -> float:
         """It is 0 until a gradient has been seen: too strong a first step would spoil Adam's moments.

@@ -37,7 +37,7 @@ class Weighting:
     """Holds one model's `TaskScale`, and the pools that were built from it."""
 
     def __init__(self, options: Options, tracer: Tracer, device: torch.device) -> None:
-        self._options, self._tracer, self._task = options, tracer, TaskScale()
+        self._options, self._tracer, self.task = options, tracer, TaskScale()
         changes = (options.overrides or {}).values()
         self._follows_task = any(options.overridden(each).strength is None for each in ({}, *changes))
         if self._follows_task:
@@ -59,8 +59,8 @@ class Weighting:
         """Takes in what was measured, if a new step has begun. With `is_synced`, all ranks must call it."""
         if step is None or step != self._last_step:
             self._last_step = step
-            if self._task.has_news:
-                self._task.update(is_synced)
+            if self.task.has_news:
+                self.task.update(is_synced)
 
     def pool(self, choice: Choice, layers: Sequence[Layer], scheduled: float) -> tuple[Pool, float]:
         """What the kernels take, and the factor on its penalty.
@@ -70,18 +70,18 @@ class Weighting:
         """
         key = choice, None if layers is choice.inputs.layers else len(layers)
         weighted = self._pools.get(key)
-        if weighted is None or weighted.revision != self._task.revision:
+        if weighted is None or weighted.revision != self.task.revision:
             weighted = self._pools[key] = self._weighted(choice, layers, weighted)
         self.strength = weighted.mean_strength * scheduled
         return weighted.pool, weighted.factor * scheduled * self._options.every_n_steps
 
     def advance(self) -> bool:
         """Counts a penalty, on every rank alike. Returns whether to `measure` it."""
-        return self._follows_task and self._task.advance()
+        return self._follows_task and self.task.advance()
 
     def measure(self, penalty: Tensor, health: Health, choice: Choice, calls: Sequence[Call]) -> None:
         """Has the backward pass that `penalty` joins report the size of the loss's gradient."""
-        measurement = self._task.measure(penalty, health, choice.order)
+        measurement = self.task.measure(penalty, health, choice.order)
         nodes = self._tracer.watcher.tape.nodes()
         for position, _, layer, _ in choice.picks:
             call = calls[position]
@@ -89,17 +89,17 @@ class Weighting:
         self._place_gauge(penalty.device)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"task": self._task.state_dict(), "last_step": self._last_step}
+        return {"task": self.task.state_dict(), "last_step": self._last_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._task.load_state_dict(state["task"])
+        self.task.load_state_dict(state["task"])
         self._last_step = state["last_step"]
 
     def _weighted(self, choice: Choice, layers: Sequence[Layer], earlier: _Weighted | None) -> _Weighted:
         depths = choice.order.depths
         bases = {layer: layer.strength_at(depths[layer]) for layer in layers}
         factors = {
-            each: self._task.factor(each, depths[each]) if each.follows_task else 1.0 for each in layers
+            each: self.task.factor(each, depths[each]) if each.follows_task else 1.0 for each in layers
         }
         largest = max(factors.values(), default=0.0)
         shares = tuple(factor / largest if largest else 1.0 for factor in factors.values())
@@ -113,7 +113,7 @@ class Weighting:
             parts = choice.inputs.parts({layer: at for at, layer in enumerate(layers)})
             pool = Pool(rules, [layer.width for layer in layers], parts)
         strengths = [bases[layer] * factors[layer] for layer in choice.inputs.layers or layers]
-        return _Weighted(self._task.revision, pool, largest, shares, statistics.fmean(strengths or [0]))
+        return _Weighted(self.task.revision, pool, largest, shares, statistics.fmean(strengths or [0]))
 
     def _place_gauge(self, device: torch.device) -> None:
         """On another device than the model, the gauge would keep a compiled graph from being a CUDA graph."""

@@ -143,10 +143,9 @@ class _Application:
         elif position is not None:
             slot += (str(position),)
         is_trainable = not is_cut and any(tag.is_trainable for _, tag in self.weights)
+        is_fitted |= role is Op.COPIED or self._fits(weight, output)
         is_transposed ^= self.name in names.TRANSPOSES
-        return Weights(
-            role, owner, slot, is_trainable, is_transposed, is_fitted or self._fits(weight, output)
-        )
+        return Weights(role, owner, slot, is_trainable, is_transposed, is_fitted)
 
     def _fits(self, weight: Tensor, output: Tensor) -> bool:
         """Whether it cuts `weight` to a length, or repeats one vector."""

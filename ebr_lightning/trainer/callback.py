@@ -193,6 +193,7 @@ class EBRCallback(PenaltyCallback):
                 "Tensor parallelism splits neurons over ranks, which is not supported. Use DDP or FSDP."
             )
         engine = Engine(pl_module, self._options_for(pl_module), scoped=True)
+        engine.note_optimizers(trainer.optimizers)
         if self._state:
             engine.load_state_dict(self._state)
         return engine

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ebr_lightning import EvidenceRegularizer
+from ebr_lightning import EvidenceRegularizer, LoopRegularizer
 from ebr_lightning.options import default_strength
 from ebr_lightning.regularizer.strength import GAIN
 from tests.reference import assert_near, reference_penalty
@@ -335,6 +335,21 @@ def test_only_neurons_that_die_in_the_first_updates_take_the_need_above_one(dies
     assert regularizer.strength == pytest.approx(
         default_strength(False, 20, 1) * GAIN * size * most, rel=1e-4
     )
+
+
+@pytest.mark.parametrize(("optimizer", "most"), [(torch.optim.Adam, 64), (torch.optim.SGD, 1)])
+def test_the_need_stays_low_where_the_optimizer_is_known_to_be_sgd(optimizer, most):
+    model, x = mlp(nn.ReLU, (3, 20, 1)), 9 * torch.randn(64, 3)
+    optimizer = optimizer(model.parameters(), 0.0)
+    with LoopRegularizer(model, optimizer) as regularizer:
+        for _ in range(70):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+            model[0].bias.data[:6] = -1e3
+    size = len(x) * model[-1].weight.abs().sum().item() / math.sqrt(20)
+    expected = default_strength(False, 20, 1) * GAIN * size * most
+    assert regularizer.strength == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
