@@ -151,8 +151,10 @@ class _Application:
         """Whether it cuts `weight` to a length, or repeats one vector."""
         if self.name == "getitem":
             return any(isinstance(each, slice) and each.stop is not None for each in self.call.index)
-        is_one_vector = weight.numel() in weight.shape and all(each is weight for each, _ in self.weights)
-        return self.name == "narrow" or (is_one_vector and output.numel() > weight.numel())
+        if self.name == "stack" or self.name in names.COPIES:
+            is_one_vector = weight.numel() in weight.shape and all(each is weight for each, _ in self.weights)
+            return is_one_vector and output.numel() > weight.numel()
+        return self.name == "narrow"
 
     def _main(self) -> tuple[Tensor, Weights]:
         """The weight matrix, and not the bias."""

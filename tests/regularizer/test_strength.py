@@ -343,13 +343,14 @@ def test_the_need_stays_low_where_the_optimizer_is_known_to_be_sgd(optimizer, mo
     optimizer = optimizer(model.parameters(), 0.0)
     with LoopRegularizer(model, optimizer) as regularizer:
         for _ in range(70):
+            regularizer.logs()  # so that the last step is logged alone
             optimizer.zero_grad()
             model(x).sum().backward()
             optimizer.step()
             model[0].bias.data[:6] = -1e3
     size = len(x) * model[-1].weight.abs().sum().item() / math.sqrt(20)
     expected = default_strength(False, 20, 1) * GAIN * size * most
-    assert regularizer.strength == pytest.approx(expected, rel=1e-4)
+    assert regularizer.logs()["ebr/strength"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
