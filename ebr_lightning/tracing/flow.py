@@ -224,8 +224,8 @@ class _Application:
         is_larger = self.name in names.EXTREMES and (
             len(self.call.operands) > 1 or (has_neurons and len(axes) < len(self.flows[0][1].axes))
         )
-        # Comparing with a constant finds padding, whereas comparing with the maximum picks a winner.
-        is_unknown = self.name in UNKNOWN and (self.name != "eq" or len(self.flows) > 1)
+        # `z == z.max()` picks a winner, whereas `z == 0` only finds padding, and `z == z` only NaN.
+        is_unknown = self.name in UNKNOWN and (self.name != "eq" or len({id(x) for x, _ in self.flows}) > 1)
         if (is_unknown or is_square or is_larger) and (has_neurons or self.name == "topk"):
             parents = (self.tape.add(Unknown("square" if is_square else self.name, self.host), parents),)
         source = self.flows[0][1].source if len(self.flows) == 1 else None

@@ -342,7 +342,7 @@ def test_the_need_stays_low_where_the_optimizer_is_known_to_be_sgd(optimizer, mo
     model, x = mlp(nn.ReLU, (3, 20, 1)), 9 * torch.randn(64, 3)
     optimizer = optimizer(model.parameters(), 0.0)
     with LoopRegularizer(model, optimizer) as regularizer:
-        for _ in range(70):
+        for _ in range(100):  # the slower need takes 20 measurements to reach 1
             regularizer.logs()  # so that the last step is logged alone
             optimizer.zero_grad()
             model(x).sum().backward()
