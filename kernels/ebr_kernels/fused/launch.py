@@ -22,7 +22,7 @@ from ebr_kernels.fused.sums import sums_backward, sums_forward
 from ebr_kernels.spec import Job
 
 FUSE_FROM = 2**23
-"""From this many elements, fusing saves an H100 more time than it costs the host."""
+"""From this many elements, fusing saves an H100 more time than it costs a fast host."""
 
 # Limits on a thread's registers. With them five, four and three programs fit on one multiprocessor, and the
 # size of the grid counts on that.
