@@ -29,8 +29,8 @@ class Health(NamedTuple):
     shortfall: Tensor
     sums: Tensor
 
-    def lost_shares(self) -> dict[Layer, float]:
-        """The share of each layer's neurons that pass no gradient: off in every row, or saturated."""
+    def lost_shares(self) -> dict[Layer, tuple[float, float]]:
+        """For each layer, the share of its neurons that are off in every row or saturated, and its rows."""
         positive, negative, rows = self.sums
         table = torch.stack([positive <= 0, torch.maximum(positive, negative) > _SATURATED * rows, rows])
         shares = {}
@@ -38,7 +38,7 @@ class Health(NamedTuple):
             off, saturated, count = own.mean(1).tolist()
             # In a batch of a few rows, healthy neurons are off by chance.
             share, chance = saturated if layer.is_bounded else off, 0.5**count
-            shares[layer] = (share - chance) / (1 - chance) if share > chance else 0.0
+            shares[layer] = (share - chance) / (1 - chance) if share > chance else 0.0, count
         return shares
 
 
@@ -51,6 +51,7 @@ class Sample(NamedTuple):
     """The mean over all layers."""
     lost: float
     """See `Health.lost_shares`. It is 0 for a layer that the penalty does not revive."""
+    rows: float
     is_bounded: bool
     depth: int
 
@@ -99,8 +100,10 @@ class Measurement:
             # The last layers may be in a lightly weighted head, while the main loss enters before them.
             at_exits = [own[each] for each in self._exits if each == layer or each in later]
             size = max([sum(own[each] for each in related), *at_exits])
-            to_revive = lost[layer] * layer.rule.revive
-            found[layer.label] = Sample(size, shortfall, to_revive, layer.is_bounded, self._depths[layer])
+            (share, rows), depth = lost[layer], self._depths[layer]
+            found[layer.label] = Sample(
+                size, shortfall, share * layer.rule.revive, rows, layer.is_bounded, depth
+            )
         return found
 
     def _note_weight(self, gradient: Tensor) -> None:

@@ -77,9 +77,10 @@ class _Estimate(NamedTuple):
     """The largest size so far. It is 0 in a first guess, which the next regular reading replaces."""
     need: float = 1.0
     lost: float = 0.0
+    rows: float = 0.0
 
     def updated(self, sample: Sample, is_dying: bool) -> "_Estimate":
-        size, shortfall, lost, is_bounded, depth = sample
+        size, shortfall, lost, rows, is_bounded, depth = sample
         unbounded = DEEP_UNBOUNDED if depth > SAFE_DEPTH else DYING if is_dying else UNBOUNDED
         regime = BOUNDED if is_bounded else unbounded
         shortfall /= regime.tolerance
@@ -87,7 +88,12 @@ class _Estimate(NamedTuple):
             size = self.size * min(max(math.sqrt(size / self.size), 1 / _MAX_CHANGE), _MAX_CHANGE)
         need = self.need if self.peak else regime.first_need
         need *= regime.rise if shortfall > 1 else 1 / NEED_STEP if shortfall < 0.5 else 1
-        return _Estimate(size, max(size, self.peak), min(max(need, LEAST_NEED), regime.most_need), lost)
+        need = min(max(need, LEAST_NEED), regime.most_need)
+        return _Estimate(size, max(size, self.peak), need, lost, rows)
+
+    def deaths(self, sample: Sample) -> float:
+        """The share of neurons lost since. With fewer rows, a sparse layer only seems to have lost more."""
+        return sample.lost - self.lost if sample.rows >= self.rows else 0.0
 
 
 class TaskScale:
@@ -123,7 +129,7 @@ class TaskScale:
 
         `depth` is 0 for a layer that is not running here. One that runs for the first time is measured next.
         """
-        size, peak, need, lost = self._estimates.get(layer.label, _Estimate())
+        size, peak, need, lost, _ = self._estimates.get(layer.label, _Estimate())
         if not size:
             if depth and layer not in self._met:
                 self._met.add(layer)
@@ -160,9 +166,7 @@ class TaskScale:
         if is_synced:
             readings = [each for theirs in gathered(readings) for each in theirs]
         samples = _averaged(readings)
-        deaths = [
-            samples[label].lost - old.lost for label, old in self._estimates.items() if label in samples
-        ]
+        deaths = [old.deaths(samples[label]) for label, old in self._estimates.items() if label in samples]
         if deaths and len(self._early_deaths) < FIRST_UPDATES:
             self._early_deaths.append(statistics.fmean(deaths))
         for label, sample in samples.items():

@@ -337,6 +337,13 @@ def test_only_neurons_that_die_in_the_first_updates_take_the_need_above_one(dies
     )
 
 
+def test_a_sparse_layer_is_not_taken_for_dying_when_a_batch_is_shorter():
+    model, x = mlp(nn.ReLU, (20, 20, 1)), torch.eye(20)  # each row turns one neuron on, faintly
+    model[0].weight.data, model[0].bias.data = 1.1 * torch.eye(20), -torch.ones(20)
+    found = strengths_of(model, [x, x[:10]] + [x] * 120)[0]
+    assert found[-1] == pytest.approx(default_strength(False, 20, 1), rel=1e-3)
+
+
 @pytest.mark.parametrize(("optimizer", "most"), [(torch.optim.Adam, 64), (torch.optim.SGD, 1)])
 def test_the_need_stays_low_where_the_optimizer_is_known_to_be_sgd(optimizer, most):
     model, x = mlp(nn.ReLU, (3, 20, 1)), 9 * torch.randn(64, 3)
