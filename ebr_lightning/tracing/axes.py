@@ -160,13 +160,13 @@ def contracted(call: Applied, x: Tensor, axes: tuple[int, ...], output: Tensor) 
     return SCORES if (-2 if position else -1) in axes or -min(axes) > output.ndim else axes
 
 
-def flips_rows(call: Applied, x: Tensor, axes: Axes, mask_shape: Sequence[int]) -> bool:
-    """For `flip` and `roll`. Where the neurons are not known, the mask's shape tells which axes are rows."""
+def flipped_rows(call: Applied, x: Tensor, axes: Axes, mask_shape: Sequence[int]) -> list[int]:
+    """The sizes of the axes of rows that `flip` or `roll` acts on."""
     given = {"flipud": [0], "fliplr": [1]}.get(call.name) or call.args[1 + (call.name == "roll") :]
     dims = {dim % x.ndim for dim in tree_leaves(call.kwargs.get("dims", given)) if x.ndim and dim is not None}
-    if isinstance(axes, str):
-        return any(dim < 2 and x.shape[dim] in mask_shape for dim in dims or range(x.ndim))
-    return any(dim - x.ndim not in axes for dim in dims or range(x.ndim))
+    if isinstance(axes, str):  # the neurons are not known, so the mask's shape tells which axes are rows
+        return [x.shape[dim] for dim in dims or range(x.ndim) if dim < 2 and x.shape[dim] in mask_shape]
+    return [x.shape[dim] for dim in dims or range(x.ndim) if dim - x.ndim not in axes]
 
 
 def flattens_tokens_first(x: Tensor, output: Tensor, mask_shape: Sequence[int]) -> bool:

@@ -24,7 +24,7 @@ class Upstream:
         self.nearest: list[int | None] = []
         """The last run of weights before it, nonlinearities or not."""
         self.row_moves: list[frozenset[Op]] = []
-        """Of `ROUTE`, `FLIP` and `SWAP`, those that have moved its rows since the mask was given."""
+        """Of `ROUTE`, `SHUFFLE`, `FLIP` and `SWAP`, those that have moved its rows since the mask was given."""
         self.is_joined: list[bool] = []
         """Whether its rows come from different layers."""
         self.is_trainable: dict[int, bool] = {}
@@ -87,7 +87,9 @@ class Upstream:
         moves = frozenset.intersection(*own) if own else _IN_PLACE
         if step is Op.FLIP or step is Op.SWAP:
             return moves ^ {step}
-        return moves | {step} if step is Op.ROUTE else moves - {Op.ROUTE} if step is Op.SCATTER else moves
+        if step is Op.ROUTE or step is Op.SHUFFLE:
+            return moves | {step}
+        return moves - {Op.ROUTE} if step is Op.SCATTER else moves
 
     def _merged(self, parents: tuple[int, ...]) -> tuple[int, ...]:
         """The parents' origins, less any that lies behind another: `f(h) + h` has only those of `f`."""

@@ -110,7 +110,7 @@ def why_misplaced(verdict: Verdict, call: Call) -> str | None:
     if Op.ROUTE in moves:
         return ROUTED
     rows = _rows(call.shape, site.axes)
-    is_reordered = Op.FLIP in moves or (Op.SWAP in moves and len(rows) == 1)
+    is_reordered = Op.FLIP in moves or Op.SHUFFLE in moves or (Op.SWAP in moves and len(rows) == 1)
     # Whoever gives a `mask` gives it in the order of the rows, so only the default one can be wrong.
     is_applied = site.host.tracer.follows_calls and mask_fits(mask.shape, rows)
     return REORDERED if is_reordered and is_applied else None

@@ -105,13 +105,11 @@ class Operation(NamedTuple):
     def step_for(self, call: Applied, x: Tensor, before: Axes, output: Tensor) -> Op:
         """Its entry for this output. `before` are the neuron axes of the operand `x`."""
         step, mask_shape = self.step, call.mask_shape
+        if mask_shape and step is Op.FLIP and (sizes := axes.flipped_rows(call, x, before, mask_shape)):
+            return Op.FLIP if call.name != "roll" and sizes == [mask_shape[1]] else Op.SHUFFLE
+        if mask_shape and step is Op.SWAP and axes.flattens_tokens_first(x, output, mask_shape):
+            return Op.SWAP
         if step is Op.FLIP or step is Op.SWAP:
-            if mask_shape and (
-                axes.flips_rows(call, x, before, mask_shape)
-                if step is Op.FLIP
-                else axes.flattens_tokens_first(x, output, mask_shape)
-            ):
-                return step
             step = Op.PLAIN
         return step if output.is_floating_point() or output.is_complex() else Op.DISCRETE
 

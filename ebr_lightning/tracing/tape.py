@@ -38,7 +38,8 @@ class Op(Enum):
     DISCRETE = auto()  # the result is no float, so no gradient passes
     ROUTE = auto()  # picks rows by index
     SCATTER = auto()  # puts rows back by index
-    FLIP = auto()  # reverses or rolls rows, which a second one is taken to undo
+    FLIP = auto()  # reverses the tokens, which a second one undoes
+    SHUFFLE = auto()  # rolls rows, or reverses the samples
     SWAP = auto()  # flattens rows that have tokens before samples, or unflattens them again
     NEW_MASK = auto()  # a model is called with a mask of its own, which fits its rows as they are now
     JOIN = auto()  # sets several tensors' rows one after another

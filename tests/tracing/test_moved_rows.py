@@ -57,6 +57,8 @@ def run_two_ways(model, is_compiled, **options):
         (same, lambda h: torch.flip(h, dims=[-2])),
         (same, torch.flipud),
         (same, lambda h: h.roll(2, 1)),
+        (lambda ids: ids.roll(1, 1), lambda h: h.roll(1, 1)),
+        (torch.fliplr, torch.flipud),
         (lambda ids: ids.t().flatten(), same),
         (same, lambda h: h.transpose(0, 1).reshape(-1, 4)),
         (same, lambda h: torch.stack(h.unbind(1)).view(-1, 4)),
