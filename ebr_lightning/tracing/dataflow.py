@@ -24,7 +24,7 @@ class Upstream:
         self.nearest: list[int | None] = []
         """The last run of weights before it, nonlinearities or not."""
         self.row_moves: list[frozenset[Op]] = []
-        """Of `ROUTE`, `SHUFFLE`, `FLIP` and `SWAP`, those that have moved its rows since the mask was given."""
+        """The steps, such as `ROUTE` and `FLIP`, that have moved its rows since the mask was given."""
         self.is_joined: list[bool] = []
         """Whether its rows come from different layers."""
         self.is_trainable: dict[int, bool] = {}
