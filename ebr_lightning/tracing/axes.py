@@ -222,6 +222,11 @@ def width(shape: Sequence[int], axes: Iterable[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
+def stored_axes(weight: Tensor) -> tuple[int, ...]:
+    """Those along which it holds several values. An expanded axis holds one."""
+    return tuple(dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1 and weight.stride(dim))
+
+
 def has_strides(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 

@@ -22,6 +22,7 @@ from ebr_lightning.tracing.axes import (
     Axes,
     has_strides,
     of_product,
+    stored_axes,
     takes_columns,
     width,
 )
@@ -197,8 +198,7 @@ class _Application:
         ((x, flow),) = self.flows
         if isinstance(flow.axes, str) or width(x.shape, flow.axes) == 1:
             return []
-        own = [dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1 and weight.stride(dim)]
-        return [dim for dim in own if -dim > x.ndim or x.shape[dim] == 1]
+        return [dim for dim in stored_axes(weight) if -dim > x.ndim or x.shape[dim] == 1]
 
     def _axes_of(self, role: Op, weight: Tensor, tag: Weights, output: Tensor) -> Axes:
         if role is Op.PRODUCT:
@@ -208,12 +208,12 @@ class _Application:
         axes = self._axes(output)
         if role is Op.NORM and isinstance(axes, str):
             return LAST
-        spanned = tuple(dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1)
         if self.name == "mul" and not tag.is_fitted and not isinstance(axes, str) and has_strides(weight):
             # The members of a BatchEnsemble share a product, and each scales it with weights of its own.
-            own = tuple(dim for dim in spanned if weight.stride(dim))
+            own = stored_axes(weight)
             if set(axes) < set(own):
                 return own if len(own) < output.ndim else PACKED
+        spanned = tuple(dim for dim in range(-weight.ndim, 0) if weight.shape[dim] > 1)
         return spanned if axes is NO_WEIGHTS and spanned and weight.ndim <= output.ndim else axes
 
     def _without_weights(self, output: Tensor) -> Flow:
